@@ -15,6 +15,8 @@ dependencies:
   - cloudpickle
   - jupyterlab
   - ipywidgets
+  - jinja2
+  - psutil
   - nbval
   - pytest
   - pip

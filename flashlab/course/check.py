@@ -1,16 +1,18 @@
 """What a learner calls from an exercise notebook: `check`, `hint` and `last_case`."""
 
+import copy
 import textwrap
 from collections import Counter
 from typing import Any
 
 from flashlab.course import catalogue
-from flashlab.course.exercise import Answer, Rung
+from flashlab.course.below_failure import show_below
+from flashlab.course.exercise import Answer
 from flashlab.course.judge import judge
 from flashlab.errors import CheckFailed
 
 _hints_taken: Counter[str] = Counter()
-_last_failed: Rung | None = None
+_last_failed: tuple[Any, ...] | None = None
 
 
 def check(answer: Answer, name: str | None = None) -> None:
@@ -26,10 +28,12 @@ def check(answer: Answer, name: str | None = None) -> None:
         )
     exercise = catalogue.find(_name_of(answer if name is None else name))
     verdict = judge(exercise, answer)
-    if verdict.failed_rung is not None:
-        _last_failed = exercise.ladder[verdict.failed_rung]
+    if verdict.case is not None:
+        _last_failed = verdict.case
     if verdict.status != "passed":
-        raise CheckFailed(f'{verdict.message}\nStuck?    flashlab.hint("{exercise.name}")')
+        failure = CheckFailed(f'{verdict.message}\nStuck?    flashlab.hint("{exercise.name}")')
+        show_below(failure, verdict)
+        raise failure
     print(verdict.message)
 
 
@@ -48,7 +52,7 @@ def last_case() -> tuple[Any, ...]:
     """The arguments of the case on which a check last failed, to experiment with."""
     if _last_failed is None:
         raise LookupError("No check has failed on a case since this kernel started.")
-    return _last_failed.arguments()
+    return copy.deepcopy(_last_failed)
 
 
 def _name_of(thing: object) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flashlab.course.exercise import Wrong
 from flashlab.inputs import statistics_dtype
+from flashlab.measure.torch_trace import tensors_in
 
 # Results with these names are float32 even when the inputs are in half precision.
 STATISTICS = ("m", "l", "lse", "delta")
@@ -34,6 +35,11 @@ def unpack(result: Any, names: Sequence[str]) -> Sequence[Any]:
     if not isinstance(result, tuple | list) or len(result) != len(names):
         raise Wrong(f"It should return {wanted}, and returned {describe(result)}.")
     return result
+
+
+def precision(arguments: Sequence[Any]) -> torch.dtype:
+    """The dtype that results are held to: that of the first floating-point argument."""
+    return next((x.dtype for x in tensors_in(arguments) if x.is_floating_point()), torch.float32)
 
 
 def describe(x: Any) -> str:
@@ -80,12 +86,27 @@ def _plain(x: Any) -> Any:
     return [_plain(item) for item in x] if isinstance(x, tuple | list | range) else x
 
 
-def _tensor_difference(name: str, got: Tensor, right: Tensor, dtype: torch.dtype) -> str | None:
-    if right.numel() == 0:
-        return None
-    size = max(1.0, right.nan_to_num(0, 0, 0).abs().max().item())
+def errors(got: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """The size of each entry's error, or 0 where that is allowed. NaN counts as an error."""
+    got, right = got.detach().cpu().double(), right.detach().double()
+    size = max(1.0, right.nan_to_num(0, 0, 0).abs().max().item()) if right.numel() else 1.0
     error = torch.where(got == right, 0, (got - right).abs())  # -inf is right where -inf is due
-    bad = ~(error <= TOLERANCE[dtype] * size)
+    return error.masked_fill(error <= TOLERANCE[dtype] * size, 0)
+
+
+def alike(got: Any, other: Any, dtype: torch.dtype) -> bool:
+    """Whether two results, either of which may be wrong, hold the same numbers and the same NaN."""
+    if not isinstance(other, Tensor):
+        return difference("", got, other, dtype) is None or (got != got and other != other)
+    if not isinstance(got, Tensor) or got.shape != other.shape:
+        return False
+    both_nan = got.isnan().cpu() & other.isnan()
+    return not errors(got, other, dtype).masked_fill(both_nan, 0).any()
+
+
+def _tensor_difference(name: str, got: Tensor, right: Tensor, dtype: torch.dtype) -> str | None:
+    error = errors(got, right, dtype)
+    bad = error != 0
     if not bad.any():
         return None
     worst = error.nan_to_num(math.inf, math.inf).argmax()

@@ -1,7 +1,8 @@
 """What an exercise is: a named function, a ladder of cases, and the point that it must make."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,8 +16,34 @@ Rule = Callable[[Answer], None]
 Advice = str | Mapping[str, str]
 
 
+# For each usual result, the arguments that say how its rows, and then its columns, are cut up.
+_TILES = {
+    **dict.fromkeys(("o", "lse", "dq", "delta"), ("block_q",)),
+    **dict.fromkeys(("dk", "dv"), ("block_k",)),
+}
+
+
 class Wrong(Exception):
     """What is the matter with an answer, in words for the learner."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result  # what the answer returned, if its numbers may explain the fault
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """A known way to get an exercise wrong, which a check knows by the numbers that it gives."""
+
+    when: str  # completes "Your numbers are what comes out when ..."
+    answer: Answer  # takes a rung's arguments as they are, and makes the mistake
+    section: str = ""  # the lesson heading that covers it, if not the rung's or the exercise's
+    lesson: str = ""  # the lesson with that heading, if not the exercise's own
+
+
+def through(adapter: Callable[..., Any], mistakes: Iterable[Mistake]) -> list[Mistake]:
+    """The same mistakes for another signature: each is made by `adapter(answer, *arguments)`."""
+    return [replace(m, answer=functools.partial(adapter, m.answer)) for m in mistakes]
 
 
 @dataclass(frozen=True)
@@ -27,11 +54,12 @@ class Rung:
     make: Callable[[], tuple[Any, ...]]  # the arguments; torch's generator is seeded first
     advice: Advice = ""  # given if this is the first rung to fail
     section: str = ""  # the lesson heading that covers it, if not the exercise's own
+    seed: int = 0
 
     def arguments(self) -> tuple[Any, ...]:
         """A fresh copy of this rung's arguments, with the same numbers every time."""
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+            torch.default_generator.manual_seed(self.seed)
             return self.make()
 
 
@@ -53,6 +81,8 @@ class Exercise:
     ladder: Sequence[Rung]
     hints: tuple[str, ...]
     rules: Sequence[Rule] = ()
+    mistakes: Sequence[Mistake] = ()
+    head_start: int = 0  # rungs that a bug hunt's faulty code already climbs; they earn nothing
     may_call: tuple[str, ...] = ()  # flashlab functions that an answer may use, by name
     # How to get results from an answer and a rung's arguments, where a plain call will not do.
     call: Callable[..., Any] = _call_directly
@@ -62,6 +92,28 @@ class Exercise:
     # For a result that is the first to be wrong, on rungs whose advice does not go by result.
     advice: Mapping[str, str] = field(default_factory=dict)
     triton: bool = False  # the answer must launch a Triton kernel
+    # For the map of a wrong result: the arguments that give its tiles' rows, and then columns.
+    tiles: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: _TILES)
 
-    def pointer(self, section: str = "") -> str:
-        return f'See lesson {self.lesson[:2]}, "{section or self.section}".'
+    def seeded(self, seed: int) -> "Exercise":
+        """The same exercise, with its random inputs drawn from another seed."""
+        return replace(self, ladder=[replace(rung, seed=seed) for rung in self.ladder])
+
+    def pointer(self, section: str = "", lesson: str = "") -> "Pointer":
+        return Pointer(lesson or self.lesson, section or self.section)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A section of a lesson."""
+
+    lesson: str
+    section: str
+
+    @property
+    def in_course(self) -> bool:
+        return self.lesson[:2].isdigit()
+
+    def __str__(self) -> str:
+        where = f"lesson {self.lesson[:2]}" if self.in_course else self.lesson
+        return f'See {where}, "{self.section}".'

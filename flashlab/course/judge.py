@@ -1,26 +1,38 @@
 """Judge one answer: its form, its values rung by rung, then the point of the exercise."""
 
-import functools
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from flashlab.course import compare, kernel_errors
-from flashlab.course.exercise import Answer, Exercise, Rung, Wrong
+from flashlab.course import compare
+from flashlab.course.attempt import (
+    NotStarted,
+    WrongValues,
+    fresh_state,
+    right_results,
+    runner,
+    try_rung,
+)
+from flashlab.course.diagnosis import diagnose
+from flashlab.course.exercise import Answer, Exercise, Pointer, Rule, Rung, Wrong, through
 from flashlab.course.kernel_rules import compiles_for_a_gpu
-from flashlab.course.kernel_watch import MissedPoint, run_watched
+from flashlab.course.kernel_watch import MissedPoint
 from flashlab.course.own_work import own_work
-from flashlab.kernels import blame, worker
-from flashlab.measure.launch import BlockAsTruth, OutOfRange
+from flashlab.kernels import worker
 from flashlab.measure.torch_trace import tensors_in
 
-_KERNEL_SECONDS = 120  # for a whole Triton check, which takes a few on an idle core
+_KERNEL_SECONDS = 120.0  # for a whole Triton check, which takes a few on an idle core
+
+
+@dataclass(frozen=True)
+class ErrorMap:
+    """Where one result is wrong."""
+
+    name: str
+    errors: Tensor  # in the result's shape, and 0 where it is right
+    blocks: tuple[int, ...]  # a tile's rows, then its columns if they are cut too
 
 
 @dataclass(frozen=True)
@@ -28,46 +40,79 @@ class Verdict:
     status: Literal["passed", "failed", "not_started"]
     message: str
     failed_rung: int | None = None  # its place in the ladder
+    climbed: int = 0  # how many rungs, from the first, are wholly right
+    case: tuple[Any, ...] | None = None  # the arguments on which it failed
+    mistakes: tuple[str, ...] = ()  # the `when` of each known mistake that was named
+    pointer: Pointer | None = None
+    error_map: ErrorMap | None = None
 
 
-class _NotStarted(Exception):
-    pass
-
-
-def judge(exercise: Exercise, answer: Answer, compiling: bool = True) -> Verdict:
+def judge(
+    exercise: Exercise, answer: Answer, compiling: bool = True, seconds: float = _KERNEL_SECONDS
+) -> Verdict:
     """What to tell the learner about this answer.
 
-    A Triton answer is also compiled for a GPU, unless `compiling` is false. That is slow, so last.
+    A Triton answer has `seconds`. It is also compiled for a GPU, unless `compiling` is false.
     """
     if exercise.triton and worker.inside() != "interpret":
         try:
-            return worker.call(
-                "interpret", judge, exercise, answer, compiling, timeout=_KERNEL_SECONDS
-            )
+            return worker.call("interpret", judge, exercise, answer, compiling, timeout=seconds)
+        except worker.WorkerUnavailable:
+            raise
         except worker.WorkerError as error:
             return Verdict("failed", f"{exercise.name}: the check could not finish.\n{error}")
-    if exercise.triton and compiling:
-        exercise = replace(exercise, rules=[*exercise.rules, compiles_for_a_gpu(exercise.ladder)])
     climb = _climb_both_passes if exercise.call_forward else _climb
     try:
-        with _fresh_state():
-            return climb(exercise, answer) or _check_point(exercise, answer) or _passed(exercise)
+        with fresh_state():
+            verdict = climb(exercise, answer) or _check_point(exercise, answer)
+            if not verdict and exercise.triton and compiling:  # slow, so last
+                verdict = _compile(exercise, answer)
+            return verdict or _passed(exercise)
     except MissedPoint as missed:
-        headline = f"{exercise.name}: it misses the point."
-        return Verdict("failed", f"{headline}\n{missed}\n{exercise.pointer()}")
-    except _NotStarted:
-        return Verdict(
-            "not_started",
-            f"{exercise.name}: not started.\n"
-            "Replace `raise NotImplementedError` with your code, run that cell, then check again.",
-        )
+        message = f"{exercise.name}: it misses the point.\n{missed}\n{exercise.pointer()}"
+        return Verdict("failed", message, pointer=exercise.pointer())
+    except NotStarted:
+        return not_started(exercise)
+
+
+def not_started(exercise: Exercise) -> Verdict:
+    advice = "Replace `raise NotImplementedError` with your code, run that cell, then check again."
+    return Verdict("not_started", f"{exercise.name}: not started.\n{advice}")
+
+
+def rules_of(exercise: Exercise, rungs: Sequence[Rung]) -> Iterator[Rule]:
+    """All that makes up the point of the exercise, for an answer that is right on these rungs."""
+
+    def is_own_work(answer: Answer) -> None:
+        # The last rung takes the most paths through an answer, and the first is the cheapest.
+        # A Triton answer was watched on every rung, and this slows the interpreter severalfold.
+        for rung in (rungs[0], rungs[-1])[: 1 if exercise.triton else 2]:
+            arguments = rung.arguments()
+            with own_work(exercise.may_call):
+                answer(*arguments)
+
+    yield is_own_work
+    yield from exercise.rules
+
+
+class Noting:
+    """Stands in for a function, and keeps the arguments of each call."""
+
+    def __init__(self, run: Answer) -> None:
+        self._run = run
+        self.calls: list[tuple[Any, ...]] = []
+
+    def __call__(self, *arguments: Any) -> Any:
+        if all(x is not None for x in arguments):  # None asks for the forward pass alone
+            self.calls.append(arguments)
+        return self._run(*arguments)
 
 
 def _climb_both_passes(exercise: Exercise, answer: Answer) -> Verdict | None:
     """The forward pass is judged first. Only a wrong answer needs a climb of its own for that."""
     try:
         verdict = _climb(exercise, answer)
-    except _NotStarted:
+    except NotStarted:
         verdict = Verdict("failed", f"{exercise.name}: the backward pass is not written yet.")
     if verdict is None:
         return None
@@ -77,142 +122,118 @@ def _climb_both_passes(exercise: Exercise, answer: Answer) -> Verdict | None:
         call=exercise.call_forward,
         returns=exercise.returns[:1],
         reference=lambda *arguments: exercise.reference(*arguments)[0],
+        mistakes=through(lambda both, *arguments: both(*arguments)[0], exercise.mistakes),
     )
     if fault := _climb(forward, answer):
-        return _noting("This is the forward pass. The gradients wait until it is right.", fault)
-    return _noting(f"The forward pass is right on all {len(exercise.ladder)} cases.", verdict)
+        fault = replace(fault, climbed=verdict.climbed)
+        return _with_note("This is the forward pass. The gradients wait until it is right.", fault)
+    return _with_note(f"The forward pass is right on all {len(exercise.ladder)} cases.", verdict)
 
 
-def _noting(note: str, verdict: Verdict) -> Verdict:
+def _with_note(note: str, verdict: Verdict) -> Verdict:
     headline, *rest = verdict.message.split("\n")
     return replace(verdict, message="\n".join([headline, note, *rest]))
 
 
 def _climb(exercise: Exercise, answer: Answer) -> Verdict | None:
-    run = functools.partial(_run, exercise, answer)
-    if exercise.triton:
-        run = functools.partial(run_watched, exercise, run)
+    run = runner(exercise, answer, watched=True)
     for number, rung in enumerate(exercise.ladder):
         try:
-            _try_rung(exercise, rung, run)
+            try_rung(exercise, rung, run)
         except Wrong as wrong:
-            before = f"right with {exercise.ladder[number - 1].label}, " if number else ""
-            lines = (
-                f"{exercise.name}: {before}wrong with {rung.label}.",
-                str(wrong),
-                exercise.pointer(rung.section),
-                f"The case: {_summary(exercise.parameters, rung.arguments())}",
-                f"Try it:   {_unpacking(exercise.parameters)} = flashlab.last_case()",
-            )
-            return Verdict("failed", "\n".join(lines), number)
+            return _fell(exercise, run, number, wrong)
     return None
 
 
+def _fell(exercise: Exercise, run: Answer, number: int, wrong: Wrong) -> Verdict:
+    rung = exercise.ladder[number]
+    found = diagnose(exercise, run, number, wrong.result)
+    mistakes = found.mistakes if found else ()
+    pointer = exercise.pointer(rung.section)
+    if mistakes and mistakes[0].section:
+        pointer = exercise.pointer(mistakes[0].section, mistakes[0].lesson)
+    before = f"right with {exercise.ladder[number - 1].label}, " if number else ""
+    lines = (
+        f"{exercise.name}: {before}wrong with {rung.label}.",
+        str(wrong),
+        str(found or ""),
+        "" if found and found.sure else _advice(exercise, rung, wrong),
+        str(pointer),
+        _to_try(exercise, rung.arguments()),
+    )
+    return Verdict(
+        "failed",
+        "\n".join(filter(None, lines)),
+        failed_rung=number,
+        climbed=number,
+        case=rung.arguments(),
+        mistakes=tuple(mistake.when for mistake in mistakes),
+        pointer=pointer,
+        error_map=_error_map(exercise, rung, wrong) if isinstance(wrong, WrongValues) else None,
+    )
+
+
+def _advice(exercise: Exercise, rung: Rung, wrong: Wrong) -> str:
+    if not isinstance(wrong, WrongValues):
+        return ""
+    if isinstance(rung.advice, str):
+        return exercise.advice.get(wrong.name, rung.advice)
+    return rung.advice.get(wrong.name, "")
+
+
+def _error_map(exercise: Exercise, rung: Rung, wrong: WrongValues) -> ErrorMap | None:
+    """A picture helps when the result is cut into tiles, and only a part of it is wrong."""
+    arguments, place = rung.arguments(), exercise.returns.index(wrong.name)
+    given = dict(zip(exercise.parameters, arguments, strict=True))
+    blocks = tuple(given[name] for name in exercise.tiles.get(wrong.name, ()) if name in given)
+    right = right_results(exercise, arguments)[place]
+    if not blocks or not isinstance(right, Tensor) or not right.ndim:
+        return None
+    got = compare.unpack(wrong.result, exercise.returns)[place]
+    errors = compare.errors(got, right, compare.precision(arguments))
+    if (errors != 0).double().mean() > 0.95:
+        return None
+    one_for_each_row = wrong.name in compare.STATISTICS or errors.ndim == 1
+    return ErrorMap(wrong.name, errors[..., None] if one_for_each_row else errors, blocks)
+
+
 def _check_point(exercise: Exercise, answer: Answer) -> Verdict | None:
-    run = functools.partial(_run, exercise, answer)
-    try:
-        # The last rung takes the most paths through an answer, and the first is the cheapest.
-        # A Triton answer was watched on every rung, and this slows the interpreter severalfold.
-        for rung in (exercise.ladder[0], exercise.ladder[-1])[: 1 if exercise.triton else 2]:
-            arguments = rung.arguments()
-            with own_work(exercise.may_call):
-                run(*arguments)
-        for rule in exercise.rules:
+    for rule in rules_of(exercise, exercise.ladder):
+        run = Noting(runner(exercise, answer))
+        try:
             rule(run)
+        except Wrong as wrong:
+            case = run.calls[-1] if run.calls else None
+            lines = (
+                f"{exercise.name}: the values are right, but it misses the point.",
+                str(wrong),
+                str(exercise.pointer()),
+                _to_try(exercise, case) if case else "",
+            )
+            message = "\n".join(filter(None, lines))
+            return Verdict("failed", message, case=case, pointer=exercise.pointer())
+    return None
+
+
+def _compile(exercise: Exercise, answer: Answer) -> Verdict | None:
+    try:
+        compiles_for_a_gpu(exercise.ladder)(runner(exercise, answer))
     except Wrong as wrong:
-        headline = f"{exercise.name}: the values are right, but it misses the point."
-        return Verdict("failed", f"{headline}\n{wrong}\n{exercise.pointer()}")
+        message = f"{exercise.name}: the values are right.\n{wrong}\n{exercise.pointer()}"
+        return Verdict("failed", message, climbed=len(exercise.ladder), pointer=exercise.pointer())
     return None
 
 
 def _passed(exercise: Exercise) -> Verdict:
-    points = f"{exercise.points} point{'s' * (exercise.points != 1)}"
-    return Verdict("passed", f"{exercise.name}: passed, {len(exercise.ladder)} cases. {points}.")
+    points, cases = f"{exercise.points} point{'s' * (exercise.points != 1)}", len(exercise.ladder)
+    return Verdict("passed", f"{exercise.name}: passed, {cases} cases. {points}.", climbed=cases)
 
 
-def _try_rung(exercise: Exercise, rung: Rung, run: Answer) -> None:
-    arguments, untouched = rung.arguments(), rung.arguments()
-    floats = [x for x in tensors_in(arguments) if x.is_floating_point()]
-    dtype = floats[0].dtype if floats else torch.float32
-    results = compare.unpack(run(*arguments), exercise.returns)
-    for name, after, before in zip(exercise.parameters, arguments, untouched, strict=True):
-        if not all(map(_same, tensors_in(after), tensors_in(before))):
-            raise Wrong(f"It changed its argument {name}. Work on a new tensor, not in place.")
-    wide = tree_map_only(Tensor, lambda x: x.double() if x.is_floating_point() else x, untouched)
-    right = compare.unpack(exercise.reference(*wide), exercise.returns)
-    triples = list(zip(exercise.returns, results, right, strict=True))
-    for triple in triples:
-        compare.check_form(*triple, dtype)
-    found = {triple[0]: compare.difference(*triple, dtype) for triple in triples}
-    if first_wrong := next(filter(found.get, found), None):
-        parts = (problem or f"{name} is right" for name, problem in found.items())
-        got = results[exercise.returns.index(first_wrong)]
-        layout = kernel_errors.odd_layout(first_wrong, got) if exercise.triton else ""
-        lines = f"{'; '.join(parts)}.", layout, _advice(exercise, rung, first_wrong)
-        raise Wrong("\n".join(filter(None, lines)))
-
-
-def _advice(exercise: Exercise, rung: Rung, result: str) -> str:
-    if isinstance(rung.advice, str):
-        return exercise.advice.get(result, rung.advice)
-    return rung.advice.get(result, "")
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
-
-
-def _run(exercise: Exercise, answer: Answer, *arguments: Any) -> Any:
-    """Call the answer, and turn whatever it raises into words."""
-    try:
-        return exercise.call(answer, *arguments)
-    except Wrong:
-        raise
-    except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:  # Triton's interpreter wraps what a kernel raises
-            cause = cause.__cause__
-        if isinstance(cause, OutOfRange):
-            raise Wrong(f"{cause}\nCheck that access's mask, offsets and strides.") from None
-        line = blame.failing_line(cause)
-        # torch raises NotImplementedError too, for an operation that a dtype lacks.
-        if isinstance(cause, NotImplementedError) and (not cause.args or line.startswith("raise")):
-            raise _NotStarted from None
-        where = f"\n    at: {line}" if line else ""
-        if isinstance(cause, BlockAsTruth):
-            raise Wrong(f"{cause}{where}") from None
-        meaning = kernel_errors.translate(error) if exercise.triton else ""
-        raised = f"It raised {type(cause).__name__}: {cause}{where}"
-        raise Wrong(f"{raised}\n{meaning}".strip()) from None
-
-
-@contextmanager
-def _fresh_state() -> Iterator[None]:
-    """torch as it is at start-up, whatever the notebook has set, and the notebook's after."""
-    dtype, device = torch.get_default_dtype(), torch.get_default_device()
-    torch.set_default_dtype(torch.float32)
-    if device.type != "cpu":
-        torch.set_default_device(None)
-    try:
-        with (
-            torch.random.fork_rng(devices=[]),
-            torch.enable_grad(),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        torch.set_default_dtype(dtype)
-        if device.type != "cpu":
-            torch.set_default_device(device)
-
-
-def _unpacking(names: Sequence[str]) -> str:
-    return f"[{names[0]}]" if len(names) == 1 else ", ".join(names)
-
-
-def _summary(names: Sequence[str], arguments: Sequence[Any]) -> str:
-    return ", ".join(_brief(name, x) for name, x in zip(names, arguments, strict=True))
+def _to_try(exercise: Exercise, arguments: Sequence[Any]) -> str:
+    names = exercise.parameters
+    case = ", ".join(_brief(name, x) for name, x in zip(names, arguments, strict=False))
+    unpacking = f"[{names[0]}]" if len(names) == 1 else ", ".join(names)
+    return f"The case: {case}\nTry it:   {unpacking} = flashlab.last_case()"
 
 
 def _brief(name: str, x: Any) -> str:

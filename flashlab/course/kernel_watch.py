@@ -60,7 +60,7 @@ def run_watched(exercise: Exercise, run: Answer, *arguments: Any) -> Any:
         _precision_faults(own, arguments),
     )
     if problem := next(faults, None):
-        raise Wrong(problem)
+        raise Wrong(problem, result)
     return result
 
 

@@ -34,6 +34,10 @@ class WorkerError(PlainError, RuntimeError):
     """The function could not be sent to its process, crashed it, or ran out of time."""
 
 
+class WorkerUnavailable(WorkerError):
+    """The process did not start, which is no fault of the function's."""
+
+
 def inside() -> str | None:
     """The mode of the worker that this process is, if it is one."""
     return os.environ.get(_ROLE)
@@ -127,12 +131,12 @@ class _Worker:
             except queue.Empty:
                 continue
             if kind == "died":
-                raise WorkerError(self._cause_of_death())
+                raise (WorkerError if self._ready else WorkerUnavailable)(self._cause_of_death())
             if kind not in ("stdout", "stderr"):
                 return kind, content
             getattr(sys, kind).write(content)
         if not self._ready:
-            raise WorkerError(f"The process for Triton code did not start in {timeout:g} seconds.")
+            raise WorkerUnavailable(f"The process for Triton code did not start in {timeout:g} s.")
         raise WorkerError(
             f"The code was still running after {timeout:g} seconds, and was stopped. Look for a "
             "loop that never ends, or try smaller inputs: the interpreter is slow."

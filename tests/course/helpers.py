@@ -2,11 +2,15 @@
 
 import functools
 import linecache
+import re
 from pathlib import Path
 
 import nbformat
 
+from flashlab.course.catalogue import find
 from flashlab.course.handout import without_answers
+from flashlab.course.judge import judge
+from flashlab.course.marks import share_earned
 
 ROOT = Path(__file__).parents[2]
 
@@ -47,3 +51,21 @@ def answer(lesson, name, *edits, stub=False):
         if not marks(cell):
             define(cell["source"], namespace)
     raise LookupError(f"solutions/{lesson}.ipynb has no answer cell for {name}")
+
+
+def headings(lesson):
+    cells = notebook("notebooks", lesson).cells
+    prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    return re.findall(r"^#+ (.+)$", prose, re.MULTILINE)
+
+
+def marked(name, fn):
+    """The verdict on an answer, not compiled, and the share of the points that it earns."""
+    verdict = judge(find(name), fn, compiling=False)
+    return verdict, share_earned(find(name), fn, verdict)[0]
+
+
+def assert_named(name, edits, words):
+    """The solution, spoiled by these edits, is told of the one mistake that has these words."""
+    verdict = judge(find(name), answer(find(name).lesson, name, *edits), compiling=False)
+    assert [words in when for when in verdict.mistakes] == [True], verdict.message

@@ -10,6 +10,7 @@ from flashlab.algorithms.merge import merge
 from flashlab.course import cases
 from flashlab.course.cases import KEY_BLOCKS, LSE_ALONE, far_below, qkv, tile_ladder
 from flashlab.course.exercise import Answer, Exercise, Rung, Wrong
+from flashlab.course.mistakes import forward
 from flashlab.course.rules import tiled
 from flashlab.measure.trace import trace
 
@@ -166,6 +167,7 @@ EXERCISES = (
         advice=LSE_ALONE,
         reference=_forward,
         ladder=tile_ladder(one_tile=_ONE_TILE),
+        mistakes=[*forward.STEP, *forward.LOOP],
         rules=[tiled()],
         hints=(
             "Make empty o and lse first. The outer loop takes a block of queries and gives it a "

@@ -1,0 +1,61 @@
+"""What must hold for every exercise's known mistakes, seeds and part marks."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from flashlab.course.catalogue import exercises
+from flashlab.course.judge import judge
+from flashlab.measure.torch_trace import tensors_in
+from tests.course.helpers import answer, headings
+
+EVERY = [pytest.param(e, id=e.name) for e in exercises().values()]
+RUNNABLE = [
+    pytest.param(e, id=e.name, marks=[pytest.mark.triton] * e.triton) for e in exercises().values()
+]
+
+
+def by_values_alone(exercise):
+    """The exercise as it is for a plain function that returns all the results."""
+    return replace(
+        exercise, call=lambda fn, *args: fn(*args), call_forward=None, triton=False, rules=()
+    )
+
+
+@pytest.mark.parametrize("exercise", EVERY)
+def test_each_mistake_fails_with_its_own_message(exercise):
+    assert len({m.when for m in exercise.mistakes}) >= 2
+    plain = by_values_alone(exercise)
+    verdicts = [judge(plain, mistake.answer) for mistake in exercise.mistakes]
+    assert [v.mistakes for v in verdicts] == [(m.when,) for m in exercise.mistakes]
+    for mistake, verdict in zip(exercise.mistakes, verdicts, strict=True):
+        assert verdict.status == "failed"
+        assert f" when {mistake.when}.\n" in verdict.message
+        assert verdict.pointer.section in headings(verdict.pointer.lesson), mistake.when
+
+
+@pytest.mark.parametrize("exercise", EVERY)
+def test_a_mistake_completes_its_sentence_briefly(exercise):
+    for mistake in exercise.mistakes:
+        assert re.fullmatch(r"\S.{10,130}[^.]", mistake.when)
+
+
+@pytest.mark.parametrize("exercise", EVERY)
+def test_another_seed_draws_other_inputs(exercise):
+    def inputs(seed):
+        cases = [rung.arguments() for rung in exercise.seeded(seed).ladder]
+        with torch._tensor_str.printoptions(threshold=0):
+            return repr(cases), [x.nan_to_num(0, 0, 0).sum().item() for x in tensors_in(cases)]
+
+    assert inputs(1) == inputs(1) != inputs(0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("exercise", RUNNABLE)
+def test_the_solution_passes_whatever_the_seed(exercise):
+    solution = answer(exercise.lesson, exercise.name)
+    for seed in range(1, 3 if exercise.triton else 21):
+        verdict = judge(replace(exercise.seeded(seed), rules=()), solution, compiling=False)
+        assert verdict.status == "passed", f"seed {seed}: {verdict.message}"
