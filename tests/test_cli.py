@@ -18,6 +18,7 @@ from PIL import Image
 
 import flashlab
 from flashlab import cli
+from flashlab.cli.lab import START
 from flashlab.measure import bench, contenders
 from flashlab.measure.meters import Meter
 from flashlab.measure.results import Shape, load
@@ -98,7 +99,7 @@ def course(tmp_path):
     folder = tmp_path / "my course é"
     (folder / "notebooks").mkdir(parents=True)
     (folder / "exercises").mkdir()
-    (folder / cli.START).write_text("{}")
+    (folder / START).write_text("{}")
     return folder
 
 
@@ -154,7 +155,7 @@ def test_lab_serves_the_course_behind_a_token(course, tmp_path):
             return json.load(reply)
 
     command = [sys.executable, "-m", "flashlab", "lab", course, f"--port={port}", "--no-browser"]
-    link = re.compile(rf"http://127.0.0.1:{port}/lab/tree/{cli.START}\?(token=\w+)")
+    link = re.compile(rf"http://127.0.0.1:{port}/lab/tree/{START}\?(token=\w+)")
     with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as server:
         try:
             token = next(filter(None, map(link.search, server.stderr)))[1]

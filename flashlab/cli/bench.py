@@ -1,12 +1,8 @@
-"""The `flashlab` command."""
+"""`flashlab bench`."""
 
 import dataclasses
-import importlib.util
 import os
 import re
-import subprocess
-import sys
-import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -20,67 +16,8 @@ from flashlab.measure import bench as benchmark
 from flashlab.measure.report import report
 from flashlab.measure.results import FLASHLAB, LESSON, save
 
-START = "notebooks/00_start_here.ipynb"
 
-
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, message="flashlab %(version)s")
-def main() -> None:
-    """Learn FlashAttention in notebooks, from naive attention to Triton kernels."""
-
-
-@main.command()
-@click.argument(
-    "folder",
-    metavar="[DIR]",
-    default=".",
-    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
-)
-@click.option(
-    "--port",
-    type=click.IntRange(1, 65535),
-    help="Listen on this port. By default, the first free one from 8888.",
-)
-@click.option("--no-browser", is_flag=True, help="Only print the link.")
-def lab(folder: Path, port: int | None, no_browser: bool) -> None:
-    """Open the course in JupyterLab.
-
-    DIR is the folder that holds notebooks/ and exercises/; by default, the current one.
-    """
-    if not (folder / START).is_file():
-        raise click.ClickException(
-            f"There is no course in {folder}: it has no {START}. "
-            "Run this in your copy of the course, or name that folder: flashlab lab DIR"
-        )
-    if importlib.util.find_spec("jupyterlab") is None:
-        raise click.ClickException(
-            "JupyterLab is not installed. In the course's folder, run: "
-            f'{sys.executable} -m pip install ".[course]"'
-        )
-    command = [
-        *(sys.executable, "-m", "jupyterlab"),
-        *("--ip=127.0.0.1", "--allow-root"),
-        f"--ServerApp.root_dir={folder}",
-        f"--LabApp.default_url=/lab/tree/{START}",
-    ]
-    if port is not None:  # a port that was asked for may be a forwarded one, so no other will do
-        command += [f"--port={port}", "--ServerApp.port_retries=0"]
-    if no_browser:
-        command.append("--no-browser")
-    # This environment's kernel and commands come before any that the user has elsewhere.
-    env = dict(os.environ)
-    for name, first in (
-        ("JUPYTER_PATH", os.path.join(sys.prefix, "share", "jupyter")),
-        ("PATH", sysconfig.get_path("scripts")),
-    ):
-        env[name] = os.pathsep.join(filter(None, (first, env.get(name))))
-    click.echo("Starting JupyterLab. Open the link that it prints below; Ctrl-C twice stops it.")
-    if os.name == "nt":  # where exec would hand the console back while the server still ran
-        sys.exit(subprocess.call(command, env=env))
-    os.execve(sys.executable, command, env)
-
-
-@main.command()
+@click.command()
 @click.option(
     "--out",
     metavar="PREFIX",

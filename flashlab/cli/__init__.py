@@ -1,0 +1,16 @@
+"""The `flashlab` command. Each subcommand has a module here."""
+
+import click
+
+from flashlab import __version__
+from flashlab.cli import bench, lab
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="flashlab %(version)s")
+def main() -> None:
+    """Learn FlashAttention in notebooks, from naive attention to Triton kernels."""
+
+
+main.add_command(lab.lab)
+main.add_command(bench.bench)
