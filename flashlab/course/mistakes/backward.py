@@ -1,0 +1,343 @@
+"""The tiled backward pass, and the ways in which it goes wrong.
+
+For an exercise that gives `(dq, dk, dv)`, take `STEP + LOOP` through an adapter to its arguments,
+and add `CAUSAL` if it has a mask:
+
+    through(lambda backward, *arguments: backward(*arguments, causal=True), CAUSAL)
+
+For an autograd function, `both_passes` joins mistakes of either pass to a right other pass:
+
+    both_passes(forward.STEP + forward.CAUSAL, STEP + LOOP + CAUSAL)
+
+For a kernel, put the backward mistakes through `in_a_kernel` first. The lists of which `STEP`,
+`LOOP` and `CAUSAL` are made serve exercises that ask for only some of the gradients.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from flashlab.course.exercise import Mistake
+from flashlab.course.mistakes.forward import Forward
+from flashlab.course.mistakes.tile import Tile
+from flashlab.inputs import statistics_dtype
+
+Gradients = tuple[Tensor, Tensor, Tensor]  # dq, dk and dv
+Binary = Callable[[Tensor, Tensor], Tensor]
+Ternary = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def _needed(tile: Tile) -> bool:
+    return tile.j < min(tile.i + tile.block_q, tile.n_q) + tile.diagonal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backward:
+    """Called as `(q, k, v, o, lse, do, block_q, block_k, causal=False)`, it gives `(dq, dk, dv)`.
+
+    The steps see lse, delta and dlse as columns, (..., rows, 1).
+    """
+
+    visits: Callable[[Tile], bool] = lambda tile: True
+    visits_if_causal: Callable[[Tile], bool] = _needed
+    visible: Callable[[Tile], Tensor] = lambda tile: tile.keys <= tile.queries + tile.diagonal
+    padded: bool = False  # keys of zeros fill out the last block, as they do in a kernel
+    padding_visible: bool = False
+    scale: Callable[[Tensor, Tensor], float] = lambda q, v: q.shape[-1] ** -0.5
+    scores: Callable[[Tensor, Tensor, float], Tensor] = lambda q, k, scale: q @ k.mT * scale
+    masked_scores: Binary = lambda scores, seen: scores
+    p: Binary = lambda scores, lse: (scores - lse).exp()
+    masked_p: Binary = lambda p, seen: p.where(seen, 0)
+    p_for_dv: Binary = lambda masked, unmasked: masked
+    dp: Binary = lambda do, v: do @ v.mT
+    # From the sum of p * dp over the whole row, over the tiles up to this one, and over this one.
+    delta: Ternary = lambda whole, so_far, part: whole
+    ds: Ternary = lambda p, dp, delta: p * (dp - delta)
+    ds_from_lse: Binary = lambda p, dlse: p * dlse
+    new_dq: Ternary = lambda dq, ds, k: dq + ds @ k
+    new_dk: Ternary = lambda dk, ds, q: dk + ds.mT @ q
+    new_dv: Ternary = lambda dv, p, do: dv + p.mT @ do
+    factors: Callable[[float], tuple[float, float, float]] = lambda scale: (scale, scale, 1)
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        o: Tensor,
+        lse: Tensor,
+        do: Tensor,
+        block_q: int,
+        block_k: int,
+        causal: bool = False,
+        *,
+        dlse: Tensor | None = None,
+    ) -> Gradients:
+        delta = (do.to(lse.dtype) * o).sum(-1)
+        return self.from_delta(q, k, v, lse, do, delta, causal, block_q, block_k, dlse=dlse)
+
+    def from_delta(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        lse: Tensor,
+        do: Tensor,
+        delta: Tensor,
+        causal: bool,
+        block_q: int,
+        block_k: int,
+        *,
+        dlse: Tensor | None = None,
+    ) -> Gradients:
+        dtype, n_q, n_k, scale = q.dtype, q.shape[-2], k.shape[-2], self.scale(q, v)
+        q, k, v, do = (x.to(statistics_dtype(dtype)) for x in (q, k, v, do))
+        k, v = (pad(x, (0, 0, 0, -n_k % block_k * self.padded)) for x in (k, v))
+        dq, dk, dv = map(torch.zeros_like, (q, k, v))
+        for i in range(0, n_q, block_q):
+            rows = ..., slice(i, i + block_q), slice(None)
+            so_far = torch.zeros_like(delta[..., None][rows])
+            for j in range(0, n_k, block_k):
+                tile = Tile(i, j, n_q, n_k, block_q, block_k)
+                if not self.visits(tile) or (causal and not self.visits_if_causal(tile)):
+                    continue
+                cols = ..., slice(j, j + block_k), slice(None)
+                scores, seen = self.scores(q[rows], k[cols], scale), self._seen(tile, causal)
+                unmasked = self.p(self.masked_scores(scores, seen), lse[..., None][rows])
+                p, dp = self.masked_p(unmasked, seen), self.dp(do[rows], v[cols])
+                so_far += (part := (p * dp).sum(-1, keepdim=True))
+                ds = self.ds(p, dp, self.delta(delta[..., None][rows], so_far, part))
+                if dlse is not None:
+                    ds = ds + self.ds_from_lse(p, dlse[..., None][rows])
+                dq[rows] = self.new_dq(dq[rows], ds, k[cols])
+                dk[cols] = self.new_dk(dk[cols], ds, q[rows])
+                dv[cols] = self.new_dv(dv[cols], self.p_for_dv(p, unmasked), do[rows])
+        totals = zip((dq, dk[..., :n_k, :], dv[..., :n_k, :]), self.factors(scale), strict=True)
+        dq, dk, dv = ((total * factor).to(dtype) for total, factor in totals)
+        return dq, dk, dv
+
+    def _seen(self, tile: Tile, causal: bool) -> Tensor:
+        seen = self.visible(tile) if causal else torch.ones(len(tile.keys), dtype=torch.bool)
+        spare = (tile.block_k - len(tile.keys)) * self.padded
+        return pad(seen, (0, spare), value=self.padding_visible and not causal)
+
+
+@dataclass(frozen=True)
+class BothPasses:
+    """Called as `(q, k, v, do, causal, block_q, block_k)`, it gives `(o, dq, dk, dv)`."""
+
+    forward: Forward = field(default_factory=Forward)
+    backward: Backward = field(default_factory=Backward)
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, do: Tensor, causal: bool, block_q: int, block_k: int
+    ) -> tuple[Tensor, ...]:
+        o, lse = self.forward(q, k, v, block_q, block_k, causal)
+        return o, *self.backward(q, k, v, o, lse, do, block_q, block_k, causal)
+
+
+def both_passes(forward: Iterable[Mistake], backward: Iterable[Mistake]) -> list[Mistake]:
+    """Mistakes made by a `Forward`, and by a `Backward`, each as a `BothPasses`."""
+    return [
+        *(replace(m, answer=BothPasses(forward=cast(Forward, m.answer))) for m in forward),
+        *(replace(m, answer=BothPasses(backward=cast(Backward, m.answer))) for m in backward),
+    ]
+
+
+def in_a_kernel(mistakes: Iterable[Mistake]) -> list[Mistake]:
+    """The same mistakes of a `Backward`, made in tiles that are padded to their full width."""
+    return [replace(m, answer=replace(cast(Backward, m.answer), padded=True)) for m in mistakes]
+
+
+_BACKWARD, _CAUSAL = "05_recomputed_backward", "06_causal_masking"
+_REBUILDING, _PRODUCTS = ("Rebuilding the weights", _BACKWARD), ("Five products", _BACKWARD)
+_SOFTMAX, _LOOP = ("Back through softmax", _BACKWARD), ("The loop", _BACKWARD)
+_WHOLE_ROW = "The sum that needs a whole row", _BACKWARD
+_MASKING, _EMPTY = ("The backward pass", _CAUSAL), ("Rows that see nothing", _CAUSAL)
+_KINDS, _LENGTHS = ("Three kinds of tile", _CAUSAL), ("More keys than queries", _CAUSAL)
+_LOG2_E = 1 / math.log(2)
+
+# Mistakes in p, which spoil every gradient.
+WEIGHTS = [
+    Mistake(
+        "the scores are rebuilt without the scale, so that they no longer go with lse",
+        Backward(scores=lambda q, k, scale: q @ k.mT),
+        *_REBUILDING,
+    ),
+    Mistake(
+        "the weights are the softmax of one tile, though a row's weights span all its tiles",
+        Backward(
+            masked_scores=lambda scores, seen: scores.where(seen, -torch.inf),
+            p=lambda scores, lse: scores.softmax(-1),
+        ),
+        *_REBUILDING,
+    ),
+    Mistake(
+        "each lse is subtracted from a column of scores, and not from its own row",
+        Backward(p=lambda scores, lse: (scores - lse.mT).exp()),
+        *_REBUILDING,
+    ),
+    Mistake(
+        "lse is a natural log, and is read as if it were in base 2",
+        Backward(p=lambda scores, lse: (scores * _LOG2_E - lse).exp2()),
+        *_REBUILDING,
+    ),
+]
+OVERFLOW = Mistake(
+    "the exponentials of the scores and of lse are taken apart, and overflow before they cancel",
+    Backward(p=lambda scores, lse: scores.exp() / lse.exp()),
+    *_REBUILDING,
+)
+# Only for an answer that makes its own lse.
+BASE_2 = Mistake(
+    "lse is saved in base 2 and read in base e",
+    Backward(p=lambda scores, lse: (scores - lse * _LOG2_E).exp()),
+    *_REBUILDING,
+)
+
+# Mistakes in ds, which spoil dq and dk. They are in the step `ds` alone.
+SOFTMAX = [
+    Mistake("delta is never subtracted from dp", Backward(ds=lambda p, dp, _: p * dp), *_SOFTMAX),
+    Mistake(
+        "only the diagonal of the Jacobian is kept, as if each score moved no weight but its own",
+        Backward(ds=lambda p, dp, _: p * (1 - p) * dp),
+        *_SOFTMAX,
+    ),
+    Mistake(
+        "delta is subtracted after the multiplication by p, and not before it",
+        Backward(ds=lambda p, dp, delta: p * dp - delta),
+        *_SOFTMAX,
+    ),
+    Mistake(
+        "each delta is subtracted from a column of dp, and not from its own row",
+        Backward(ds=lambda p, dp, delta: p * (dp - delta.mT)),
+        *_SOFTMAX,
+    ),
+]
+DELTA = [
+    Mistake(
+        "delta, the sum of p * dp, is taken over one tile instead of the whole row",
+        Backward(delta=lambda whole, so_far, part: part),
+        *_WHOLE_ROW,
+    ),
+    Mistake(
+        "delta is used while it is still a running total, before the last tile has added to it",
+        Backward(delta=lambda whole, so_far, part: so_far),
+        *_WHOLE_ROW,
+    ),
+]
+
+# Mistakes in one gradient alone.
+DQ = [
+    Mistake("the scale is left out of dq", Backward(factors=lambda s: (1, s, 1)), *_PRODUCTS),
+    Mistake("dq gets the scale twice", Backward(factors=lambda s: (s * s, s, 1)), *_PRODUCTS),
+    Mistake(
+        "each block of keys overwrites dq, so that only the last one's share is left",
+        Backward(new_dq=lambda dq, ds, k: ds @ k),
+        *_LOOP,
+    ),
+]
+_OVERWRITES = "each block of queries overwrites {}, so that only the last one's share is left"
+DK_DV = [
+    Mistake("the scale is left out of dk", Backward(factors=lambda s: (s, 1, 1)), *_PRODUCTS),
+    Mistake(
+        "dk gets the scale twice, as it does if the queries in its product are already scaled",
+        Backward(factors=lambda s: (s, s * s, 1)),
+        *_PRODUCTS,
+    ),
+    Mistake("dv is multiplied by the scale", Backward(factors=lambda s: (s, s, s)), *_PRODUCTS),
+    Mistake(
+        "the product for dk lacks a transpose, which a square tile lets pass",
+        Backward(new_dk=lambda dk, ds, q: dk + ds @ q),
+        *_PRODUCTS,
+    ),
+    Mistake(
+        "the product for dv lacks a transpose, which a square tile lets pass",
+        Backward(new_dv=lambda dv, p, do: dv + p @ do),
+        *_PRODUCTS,
+    ),
+    Mistake(_OVERWRITES.format("dk"), Backward(new_dk=lambda dk, ds, q: ds.mT @ q), *_LOOP),
+    Mistake(_OVERWRITES.format("dv"), Backward(new_dv=lambda dv, p, do: p.mT @ do), *_LOOP),
+]
+NO_SCALE = Mistake(
+    "the scale is left out of both dq and dk", Backward(factors=lambda s: (1, 1, 1)), *_PRODUCTS
+)
+SHORT_BLOCK = Mistake(
+    "the loop leaves out a short last block",
+    Backward(visits=lambda t: t.i + t.block_q <= t.n_q and t.j + t.block_k <= t.n_k),
+    *_LOOP,
+)
+
+STEP = [*WEIGHTS, OVERFLOW, *SOFTMAX, NO_SCALE]
+LOOP = [*DELTA, *DQ, *DK_DV, SHORT_BLOCK]
+
+_SCORES_MASKED = "the scores are masked before lse is subtracted, even in a row whose lse is -inf"
+
+# Mistakes in the causal mask, which spoil every gradient.
+MASK = [
+    Mistake(
+        "the backward pass leaves the weights unmasked, as if lse alone could hide a key",
+        Backward(masked_p=lambda p, seen: p),
+        *_MASKING,
+    ),
+    Mistake(
+        "the backward pass sets each hidden score to 0, which is not a weight of 0",
+        Backward(masked_scores=lambda s, seen: s.where(seen, 0), masked_p=lambda p, seen: p),
+        *_MASKING,
+    ),
+    Mistake(
+        "the backward pass hides each query's own key from it",
+        Backward(visible=lambda t: t.keys < t.queries + t.diagonal),
+        "Hiding the future",
+        _CAUSAL,
+    ),
+    Mistake(
+        "in the backward pass, every tile gets the diagonal tile's triangular mask",
+        Backward(visible=lambda t: t.keys - t.j <= t.queries - t.i),
+        *_KINDS,
+    ),
+    Mistake(
+        "the backward pass's mask lines up the first query and key, and not the last",
+        Backward(visible=lambda t: t.keys <= t.queries),
+        *_LENGTHS,
+    ),
+    Mistake(
+        "the backward loop's bounds forget that there can be more keys than queries",
+        Backward(visits_if_causal=lambda t: t.j < t.i + t.block_q),
+        *_LENGTHS,
+    ),
+    Mistake(
+        "the backward loop skips each tile whose first query sees nothing, though later ones do",
+        Backward(visits_if_causal=lambda t: t.j <= t.i + t.diagonal),
+        "Blocks of different sizes",
+        _CAUSAL,
+    ),
+    Mistake(
+        "the weights are multiplied by the mask, and a hidden one has overflowed: inf * 0 is NaN",
+        Backward(masked_p=lambda p, seen: p * seen),
+        *_MASKING,
+    ),
+    *(
+        Mistake(
+            _SCORES_MASKED,
+            Backward(
+                visits_if_causal=visits,
+                masked_scores=lambda scores, seen: scores.where(seen, -torch.inf),
+                masked_p=lambda p, seen: p,
+            ),
+            *_EMPTY,
+        )
+        for visits in (_needed, lambda tile: True)
+    ),
+]
+DV_UNMASKED = Mistake(
+    "ds is masked, but dv is made from weights that are not",
+    Backward(p_for_dv=lambda masked, unmasked: unmasked),
+    *_MASKING,
+)
+CAUSAL = [*MASK, DV_UNMASKED]
