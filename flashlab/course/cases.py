@@ -156,10 +156,20 @@ def tile_ladder(
             (4, 5),
         ),
         rung("scores near +120", lambda: qkv(5, 10, 8, near=120), extremes),
-        rung("scores near -120", lambda: qkv(5, 10, 8, near=-120), extremes),
+        rung("scores near -120", lambda: qkv(5, 8, 8, near=-120), extremes),
+        rung(
+            "a short last block of keys and scores near -120",
+            lambda: qkv(5, 10, 8, near=-120),
+            "If you fill out the last block, what do the extra keys score beside the real ones?",
+        ),
         rung(
             "scores that fall from +100 to -100",
             lambda: qkv(5, 10, 8, near=100, negated=slice(4, 8)),
+            extremes,
+        ),
+        rung(
+            "scores that rise by 200 inside a tile",
+            lambda: qkv(5, 10, 8, near=100, negated=slice(6)),
             extremes,
         ),
     ]

@@ -84,6 +84,12 @@ def causal_ladder(inputs: Inputs = as_given, *, one_tile: Advice, empty_rows: Ad
             "exp overflows above 88. Is each row shifted first?",
         ),
         rung(
+            "scores that fall by 200 from the first key",
+            lambda: qkv(6, 6, 4, near=100, negated=slice(1, None)),
+            (4, 4),
+            "Is every exponent at most 0, in every tile?",
+        ),
+        rung(
             "a hidden score 200 above the visible ones",
             lambda: qkv(7, 7, 4, near=-100, negated=slice(-1, None)),
             (4, 4),

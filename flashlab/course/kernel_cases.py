@@ -60,9 +60,19 @@ def whole_tiles(
             "Look for one size standing in for another: n_q, n_k, d, block_q and block_k.",
         ),
         Rung(
+            "scores near -120",
+            case(pose, 16, 16, near=-120),
+            "exp gives 0 below -104. What is each row shifted by?",
+        ),
+        Rung(
             "scores that fall from +100 to -100",
             case(pose, 16, 32, near=100, negated=slice(16, None)),
             "exp overflows above 88. Can any exponent be above 0?",
+        ),
+        Rung(
+            "scores that rise by 200 inside a tile",
+            case(pose, 16, 32, near=100, negated=slice(24)),
+            "Is each row shifted by enough for its largest score?",
         ),
         Rung(
             "float16",
@@ -117,6 +127,12 @@ def several_heads(pose: Pose, section: str, *, layout_section: str = "") -> list
             "two heads",
             case(pose, 16, 16, heads=(1, 2)),
             "Has every pointer been moved to this program's head?",
+            section,
+        ),
+        Rung(
+            "two heads with more keys than queries",
+            case(pose, 5, 12, heads=(1, 2)),
+            "How far is it from one head to the next in q? And in k?",
             section,
         ),
         Rung(

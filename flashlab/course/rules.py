@@ -89,15 +89,16 @@ def tiled(inputs: Inputs = as_given, *, rows: str = "queries", columns: str = "k
         return run
 
     def rule(answer: Answer) -> None:
+        traced(answer, 240, 240, 24, 80)  # plain enough for an answer that is only partly right
         # With fewer queries than block_k, swapping the two block sizes changes the tile's area.
         traced(answer, 48, 160, 24, 80)
         # Comparing two lengths cancels the tiles in hand, however many temporaries they need.
         short, long = 256, 1280
-        runs = {
-            columns: [traced(answer, 192, n, 192, 64) for n in (short, long)],
-            rows: [traced(answer, n, 192, 64, 192) for n in (short, long)],
-        }
-        for side, (before, after) in runs.items():
+        for side, sizes in (
+            (columns, [(192, n, 192, 64) for n in (short, long)]),
+            (rows, [(n, 192, 64, 192) for n in (short, long)]),
+        ):
+            before, after = (traced(answer, *each) for each in sizes)
             if after.peak_bytes - before.peak_bytes > (long - short) * _BYTES_PER_ROW:
                 raise Wrong(
                     f"Going from {short} {side} to {long:,}, with the same blocks, took its memory "

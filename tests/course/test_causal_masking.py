@@ -273,8 +273,8 @@ NO_RESCALE = ("alpha[..., None] * acc", "acc")
         ([NO_RESCALE, ZEROS], "wrong with two blocks of keys.*is the forward pass.*raises its max"),
         ([NO_RESCALE, UNWRITTEN], "wrong with two blocks of keys.*is the forward pass"),
         ([("l == 0", "l < 0"), ZEROS], "wrong with a row that sees nothing.*should have o = 0"),
-        ([ZEROS], "wrong with one tile.*right on all 25 cases.*five products"),
-        ([UNWRITTEN], "backward pass is not written yet.*right on all 25 cases"),
+        ([ZEROS], "wrong with one tile.*right on all 28 cases.*five products"),
+        ([UNWRITTEN], "backward pass is not written yet.*right on all 28 cases"),
     ],
 )
 def test_the_capstones_forward_pass_is_judged_first(edits, message):

@@ -18,7 +18,7 @@ class Tile:
     @property
     def queries(self) -> Tensor:
         """The place in the whole sequence of each of its rows, as a column."""
-        return torch.arange(self.i, min(self.i + self.block_q, self.n_q))[:, None]
+        return torch.arange(self.i, self.query_stop)[:, None]
 
     @property
     def keys(self) -> Tensor:
@@ -28,3 +28,13 @@ class Tile:
     @property
     def diagonal(self) -> int:
         return self.n_k - self.n_q
+
+    @property
+    def query_stop(self) -> int:
+        """One past its last query."""
+        return min(self.i + self.block_q, self.n_q)
+
+    @property
+    def padding(self) -> Tensor:
+        """Which of its columns lie past the last key, if it is filled out to `block_k` of them."""
+        return self.j + torch.arange(self.block_k) >= self.n_k
