@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 OLDEST_TRITON := $(VENV)/triton-3.6
+NBGRADER := $(VENV)/nbgrader
 
 # One thread for each test process, and one process for each core. A notebook stays in one process.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadscope \
@@ -17,7 +18,7 @@ lab: $(INSTALLED)
 test: $(INSTALLED)
 	$(PYTEST) -m "not slow" $(NBVAL) tests notebooks solutions
 
-test-slow: $(INSTALLED) $(OLDEST_TRITON)/.installed
+test-slow: $(INSTALLED) $(OLDEST_TRITON)/.installed $(NBGRADER)/.installed
 	$(PYTEST) --dist load -m slow tests
 ifeq ($(shell uname),Linux)
 	PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) -m "triton and not slow" $(NBVAL) \
@@ -50,3 +51,9 @@ $(OLDEST_TRITON)/.installed: | $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(OLDEST_TRITON) \
 		"triton==3.6.0; sys_platform == 'linux'"
 	mkdir -p $(OLDEST_TRITON) && touch $@
+
+# Kept apart, since nbgrader would add its menus and server extensions to every learner's JupyterLab.
+$(NBGRADER)/.installed: constraints.txt | $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(NBGRADER) \
+		--constraint constraints.txt nbgrader alembic Mako RapidFuzz SQLAlchemy
+	touch $@

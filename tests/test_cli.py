@@ -107,6 +107,7 @@ def test_lab_needs_a_course():
     done = run("lab")
     assert done.exit_code == 1
     assert "There is no course in" in done.output
+    assert "flashlab init DIR" in done.output
 
 
 def test_lab_needs_jupyterlab(monkeypatch, course):
@@ -114,6 +115,7 @@ def test_lab_needs_jupyterlab(monkeypatch, course):
     done = run("lab", str(course))
     assert done.exit_code == 1
     assert "JupyterLab is not installed" in done.output
+    assert done.output.endswith(" -m pip install jupyterlab\n")
 
 
 needs_lab = pytest.mark.skipif(

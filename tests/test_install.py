@@ -1,12 +1,17 @@
 """The package as people get it: light to import, whole in a wheel, and useful without Triton."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
 import pytest
+
+from flashlab.course import workspace
 
 ROOT = Path(__file__).parents[1]
 
@@ -59,17 +64,60 @@ def test_without_triton_part_two_stops_at_once_with_advice(no_triton, folder, le
     assert "pip install triton" in run.stderr
 
 
-@pytest.mark.slow
-def test_a_wheel_works_away_from_the_checkout(tmp_path):
-    built = python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+@pytest.fixture
+def used_clone(tmp_path):
+    """A copy of the project in which a learner has been at work."""
+    clone = tmp_path / "clone"
+    for part in "flashlab", "notebooks", "solutions", "docs":
+        shutil.copytree(ROOT / part, clone / part, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in "pyproject.toml", "README.md":
+        shutil.copy(ROOT / name, clone)
+    for name in (
+        "exercises/04_tiled_forward.ipynb",
+        "backups/04_tiled_forward.1.ipynb",
+        "notebooks/.ipynb_checkpoints/04_tiled_forward-checkpoint.ipynb",
+        "notebooks/04_tiled_forward-Copy1.ipynb",
+        "solutions/Untitled.ipynb",
+    ):
+        (clone / name).parent.mkdir(exist_ok=True)
+        (clone / name).write_text("my own work")
+    return clone
+
+
+def sdist_of(clone, folder):
+    tools = python("-m", "pip", "install", "--target", folder / "tools", "hatchling")
+    assert tools.returncode == 0, tools.stderr
+    built = python("-m", "hatchling", "build", "-t", "sdist", path=folder / "tools", cwd=clone)
     assert built.returncode == 0, built.stderr
-    zipfile.ZipFile(next(tmp_path.glob("flashlab-*.whl"))).extractall(tmp_path / "site")
+    (sdist,) = clone.glob("dist/*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        assert not [name for name in archive.getnames() if re.search("exercises/|backups/", name)]
+    return sdist
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["clone", "sdist"])
+def test_a_wheel_works_away_from_the_checkout(used_clone, tmp_path, source):
+    project = sdist_of(used_clone, tmp_path) if source == "sdist" else used_clone
+    built = python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, project)
+    assert built.returncode == 0, built.stderr
+    shutil.rmtree(used_clone)
+    site = tmp_path / "site"
+    with zipfile.ZipFile(next(tmp_path.glob("flashlab-*.whl"))) as wheel:
+        assert not [name for name in wheel.namelist() if wheel.read(name) == b"my own work"]
+        assert all(name.startswith("flashlab") for name in wheel.namelist())
+        wheel.extractall(site)
     script = (
         "import flashlab, flashlab.measure.results as results\n"
         "flashlab.check(lambda x: x / x.sum(-1, keepdim=True), 'row_shares')\n"
         "print(flashlab.__file__, results.recorded().card)"
     )
-    run = python("-c", script, path=tmp_path / "site", cwd=tmp_path)
+    run = python("-c", script, path=site, cwd=tmp_path)
     assert "row_shares: passed" in run.stdout, run.stderr
-    assert str(tmp_path / "site") in run.stdout
+    assert str(site) in run.stdout
     assert "H100" in run.stdout
+
+    run = python("-m", "flashlab", "init", "course", path=site, cwd=tmp_path)
+    assert run.returncode == 0, run.stderr
+    here = workspace.write(tmp_path / "course", solutions=True)
+    assert (here.added, here.different) == ([], [])

@@ -1,6 +1,5 @@
 """`flashlab lab`."""
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -8,6 +7,8 @@ import sysconfig
 from pathlib import Path
 
 import click
+
+from flashlab.course import extras
 
 START = "notebooks/00_start_here.ipynb"
 
@@ -33,12 +34,12 @@ def lab(folder: Path, port: int | None, no_browser: bool) -> None:
     if not (folder / START).is_file():
         raise click.ClickException(
             f"There is no course in {folder}: it has no {START}. "
-            "Run this in your copy of the course, or name that folder: flashlab lab DIR"
+            "Run this in your copy of the course, or name that folder: flashlab lab DIR\n"
+            "If you have no copy yet, write one: flashlab init DIR"
         )
-    if importlib.util.find_spec("jupyterlab") is None:
+    if "jupyterlab" in (missing := extras.missing()):
         raise click.ClickException(
-            "JupyterLab is not installed. In the course's folder, run: "
-            f'{sys.executable} -m pip install ".[course]"'
+            f"JupyterLab is not installed. Run: {extras.pip_install(*missing)}"
         )
     command = [
         *(sys.executable, "-m", "jupyterlab"),

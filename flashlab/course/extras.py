@@ -1,0 +1,24 @@
+"""The packages that the notebooks and the grader need, and the library alone does not."""
+
+import importlib.util
+import os
+import shlex
+import subprocess
+import sys
+
+# The `course` extra. Each is imported and installed under the same name.
+COURSE = "ipykernel", "ipywidgets", "jinja2", "jupyterlab", "nbformat", "nbval", "psutil", "pytest"
+
+
+def missing() -> list[str]:
+    return [name for name in COURSE if importlib.util.find_spec(name) is None]
+
+
+def typed(*words: str) -> str:
+    """A command as it is typed into this system's shell."""
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def pip_install(*words: str) -> str:
+    """The command that installs into this Python, from any folder."""
+    return typed(sys.executable, "-m", "pip", "install", *words)
