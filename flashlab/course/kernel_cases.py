@@ -191,6 +191,6 @@ def under_a_mask(
     ]
 
 
-def long_heads(pose: Pose) -> Arguments:
-    """The case for rules: 2 heads, each with 3 blocks of 32 queries and 2 blocks of 64 keys."""
-    return case(pose, 96, 128, heads=(1, 2), blocks=(32, 64))
+def long_heads(pose: Pose, heads: int = 2) -> Arguments:
+    """The case for rules: each head has 3 blocks of 32 queries and 2 blocks of 64 keys."""
+    return case(pose, 96, 128, heads=(1, heads), blocks=(32, 64))

@@ -14,7 +14,8 @@ from flashlab.course.causal import (
     skips_hidden_tiles,
     work,
 )
-from flashlab.course.exercise import Answer, Exercise, Rung
+from flashlab.course.exercise import Answer, Exercise, Rung, through
+from flashlab.course.mistakes import backward, causal_loops, forward, maskless
 from flashlab.course.rules import (
     each_pass_tiled,
     forward_alone,
@@ -39,12 +40,23 @@ def _sizes(label: str, sizes: tuple[int, ...], advice: str = "", section: str = 
     return Rung(label, lambda: sizes, advice, section)
 
 
+def _random_sizes() -> tuple[int, ...]:
+    n_q, n_k = torch.randint(200, 300, (2,)).tolist()
+    block_q, block_k = torch.randint(2, 12, (2,)).tolist()
+    return int(torch.randint(100, 200, ())) // block_k * block_k, n_q, n_k, block_q, block_k
+
+
 def _forward(q: Tensor, k: Tensor, v: Tensor, *blocks: int) -> tuple[Tensor, Tensor]:
     return cases.forward(q, k, v, causal=True)
 
 
 def _with_saved(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
     return cases.with_saved(q, k, v, causal=True)
+
+
+def _masked_backward(model: backward.Backward, *arguments: Any) -> tuple[Tensor, ...]:
+    q, k, v, o, lse, do, block_q, block_k = arguments
+    return model(q, k, v, o, lse, do, block_q, block_k, causal=True)
 
 
 def _square(
@@ -117,6 +129,10 @@ _CAPSTONE_LADDER = [
         "A model passes in transposed slices of one tensor. .reshape takes those; .view may not.",
     ),
 ]
+_CAPSTONE_MISTAKES = backward.both_passes(
+    [*forward.STEP, *forward.LOOP, *forward.CAUSAL],
+    [*backward.STEP, *backward.LOOP, *backward.CAUSAL, backward.BASE_2],
+)
 
 EXERCISES = (
     Exercise(
@@ -130,6 +146,7 @@ EXERCISES = (
         reference=_forward,
         ladder=_FORWARD_LADDER,
         rules=_FORWARD_RULES,
+        mistakes=causal_loops.FORWARD,
         hints=(
             "Start from lesson 04's loop and mask every tile, with a mask built from torch.arange "
             "over the tile's own queries and keys. Get the values right before you skip anything.",
@@ -153,6 +170,7 @@ EXERCISES = (
             empty_rows=_EMPTY_BACKWARD,
         ),
         rules=[tiled(_with_saved), skips_hidden_tiles(_with_saved)],
+        mistakes=through(_masked_backward, [*backward.STEP, *backward.LOOP, *backward.CAUSAL]),
         hints=(
             "Start from lesson 05's loop. The tiles that it needs are those of the forward pass.",
             "Rebuild p = exp(scores - lse) with no mask, then overwrite its hidden entries with 0 "
@@ -218,7 +236,9 @@ EXERCISES = (
                 "The first queries see nothing at all.",
                 "Rows that see nothing",
             ),
+            Rung("random sizes", _random_sizes, "Work it out from the sizes, not case by case."),
         ],
+        mistakes=causal_loops.COLUMN,
         hints=(
             "Turn j <= i + n_k - n_q round: which is the first query that sees key j? Remember "
             "that it cannot be below 0.",
@@ -239,6 +259,8 @@ EXERCISES = (
         ladder=_FORWARD_LADDER,
         rules=_FORWARD_RULES,
         may_call=("merge",),
+        mistakes=causal_loops.MERGED,
+        head_start=1,
         hints=(
             "The second test shows that it never sees too much. Could it see too little? Print "
             "`future` for a tile that lies wholly below the diagonal.",
@@ -275,6 +297,8 @@ EXERCISES = (
         ],
         rules=[no_hidden_scores],
         may_call=("tiled_forward", "merge"),
+        mistakes=maskless.MISTAKES,
+        tiles=dict.fromkeys(("o", "lse"), ("block",)),
         hints=(
             "Draw the triangle of visible scores, and cut both the queries and the keys in half. "
             "What shapes are the three pieces that are left?",
@@ -306,6 +330,7 @@ EXERCISES = (
             skips_hidden_tiles(_both_passes(True), who="forward", measure=_forward_work),
             skips_hidden_tiles(_both_passes(True), who="backward", measure=_backward_work),
         ],
+        mistakes=_CAPSTONE_MISTAKES,
         hints=(
             "Write forward first, and leave backward as it is: the check takes o through every "
             "case before it looks at a gradient. Start with no mask, then add the mask, then "

@@ -10,7 +10,7 @@ from flashlab.algorithms.merge import merge
 from flashlab.course import cases
 from flashlab.course.cases import KEY_BLOCKS, LSE_ALONE, far_below, qkv, tile_ladder
 from flashlab.course.exercise import Answer, Exercise, Rung, Wrong
-from flashlab.course.mistakes import forward
+from flashlab.course.mistakes import forward_loops, received
 from flashlab.course.rules import tiled
 from flashlab.measure.trace import trace
 
@@ -151,6 +151,7 @@ EXERCISES = (
                 "Shift by the largest score so far, not by the largest in the tile.",
             ),
         ],
+        mistakes=forward_loops.ONE_STEP,
         hints=(
             "Make the tile of scores first. The rest is lesson 03's step, along dimension -1.",
             "m, l and alpha have shape (..., block_q). Add [..., None] wherever one of them meets "
@@ -167,8 +168,8 @@ EXERCISES = (
         advice=LSE_ALONE,
         reference=_forward,
         ladder=tile_ladder(one_tile=_ONE_TILE),
-        mistakes=[*forward.STEP, *forward.LOOP],
         rules=[tiled()],
+        mistakes=forward_loops.QUERIES_OUTER,
         hints=(
             "Make empty o and lse first. The outer loop takes a block of queries and gives it a "
             "fresh m, l and acc. The inner loop takes a block of keys and of values.",
@@ -193,6 +194,7 @@ EXERCISES = (
         ),
         rules=[tiled(), _keys_stay_outside],
         may_call=("merge",),
+        mistakes=forward_loops.KEYS_OUTER,
         hints=(
             "No block of queries is finished until the last block of keys, so the running state "
             "must have a place for every query, and be made before both loops.",
@@ -228,6 +230,8 @@ EXERCISES = (
         ],
         rules=[tiled(_with_earlier)],
         may_call=("merge",),
+        mistakes=forward_loops.EXTENDING,
+        head_start=2,
         hints=(
             "How many blocks of keys are there in the test that it passes? Try a smaller block_k.",
             "Write down lesson 03's invariant for m, l and acc. The starting values keep it. "
@@ -246,10 +250,7 @@ EXERCISES = (
         advice=LSE_ALONE,
         reference=_forward,
         ladder=[
-            *tile_ladder(
-                one_tile=_ONE_TILE,
-                extremes="A padded key must stay out of the maximum as well as out of the sum.",
-            ),
+            *tile_ladder(one_tile=_ONE_TILE),
             Rung(
                 "real keys that are all zeros",
                 _with_a_zero_score,
@@ -258,6 +259,8 @@ EXERCISES = (
             far_below(),
         ],
         rules=[tiled(), _full_tiles_only],
+        mistakes=forward_loops.PADDED,
+        head_start=4,
         hints=(
             "In the test that it passes, the keys fill their blocks exactly. Try 5 keys in blocks "
             "of 4, with every value equal to 1. What must the output be?",
@@ -282,6 +285,8 @@ EXERCISES = (
             key_blocks="When you add a weight to a column's total, is that weight final?",
         ),
         rules=[tiled(_without_values)],
+        mistakes=received.MISTAKES,
+        tiles={"received": ("block_k",)},
         hints=(
             "A column's total mixes rows, and each row would need its own alpha. So once a weight "
             "is in the total, you cannot rescale it. It must be final when it goes in.",

@@ -26,6 +26,7 @@ from flashlab.course.kernel_rules import (
     skips_hidden_tiles,
     traffic_under,
 )
+from flashlab.course.mistakes import forward_kernel
 from flashlab.course.rules import Arguments
 
 LESSON = "08_triton_forward"
@@ -68,8 +69,15 @@ def _up_to_heads(pose: Pose) -> list[Rung]:
     ]
 
 
-def _fused(make: Arguments, programs: int = 6) -> list[Rule]:
-    return [in_tiles(make, programs, "block of queries of each head"), no_quadratic_buffer(make)]
+def _fused_in_one_head(pose: Pose) -> list[Rule]:
+    make = long_heads(pose, heads=1)
+    return [in_tiles(make, 3, "block of queries"), no_quadratic_buffer(make)]
+
+
+def _fused(pose: Pose) -> list[Rule]:
+    """One head comes first, so that an answer that cannot do two yet is judged as well."""
+    every_head = in_tiles(long_heads(pose), 6, "block of queries of each head")
+    return [*_fused_in_one_head(pose), every_head]
 
 
 def _far_below() -> tuple[Any, ...]:
@@ -110,7 +118,8 @@ EXERCISES = (
         reference=_forward,
         triton=True,
         ladder=_whole_tiles(_one_head),
-        rules=_fused(long_heads(_one_head), programs=3),
+        rules=_fused_in_one_head(_one_head),
+        mistakes=forward_kernel.KEY_LOOP,
         hints=(
             "Write the body of lesson 04's outer loop. Its i is tl.program_id(0) * block_q.",
             "x[rows, :] is tl.load(x_ptr + rows[:, None] * d + dims[None, :]), where dims is "
@@ -130,7 +139,8 @@ EXERCISES = (
         reference=_forward,
         triton=True,
         ladder=_up_to_heads(_unmasked),
-        rules=_fused(long_heads(_unmasked)),
+        rules=_fused(_unmasked),
+        mistakes=forward_kernel.RAGGED_HEADS,
         hints=(
             "Take the edges first. Every load and every store needs a mask, that of lse too.",
             "A mask on a load protects memory, and does nothing to the softmax. Set the scores "
@@ -164,10 +174,8 @@ EXERCISES = (
             ),
             Rung("scores below -1e20", _far_below, "No finite number is below every score."),
         ],
-        rules=[
-            *_fused(long_heads(_with_flag)),
-            skips_hidden_tiles(_with_flag),
-        ],
+        rules=[*_fused(_with_flag), skips_hidden_tiles(_with_flag)],
+        mistakes=forward_kernel.CAUSAL,
         hints=(
             "Go in the lesson's order, and check after each step: the check climbs the same "
             "steps, and says how far you got. The launcher makes its inputs contiguous, allocates "
@@ -190,7 +198,9 @@ EXERCISES = (
         triton=True,
         may_call=HELPERS,
         ladder=_up_to_heads(_unmasked),
-        rules=_fused(long_heads(_unmasked)),
+        rules=_fused(_unmasked),
+        mistakes=forward_kernel.UNMASKED,
+        head_start=3,
         hints=(
             "List the sizes in the test: n_q, n_k, d, block_q, block_k, batch and heads. Which are "
             "equal? Change one at a time.",
@@ -224,8 +234,13 @@ EXERCISES = (
                 "Are the running totals rescaled? What score does a key past the end get?",
             ),
             Rung(
+                "scores that fall from +100 to -100",
+                _shared(1, 1, 3, 80, near=100, negated=slice(64, None)),
+                "exp overflows above 88. Can any exponent be above 0?",
+            ),
+            Rung(
                 "more queries than one block holds",
-                _shared(1, 3, 50, 70),
+                _shared(1, 3, 43, 70),
                 "A block can begin in the middle of a head. Which of its rows sees the most keys?",
             ),
             Rung("float16", _shared(1, 2, 3, 20, dtype=torch.float16), "Sum in float32."),
@@ -240,6 +255,7 @@ EXERCISES = (
                 "How many programs load each key, and how many queries does each load serve?",
             ),
         ],
+        mistakes=forward_kernel.SHARED_KEYS,
         hints=(
             "Work out what q, k, v and o come to if each crosses once. How many times can you "
             "afford to read k and v? Would a larger block_q help a head that has 8 queries?",
@@ -281,10 +297,11 @@ EXERCISES = (
             ),
         ],
         rules=[
-            *_fused(long_heads(_unmasked)),
+            *_fused(_unmasked),
             reads_in_place(_from_one_projection),
             reads_in_place(_three_layouts),
         ],
+        mistakes=forward_kernel.STRIDED,
         hints=(
             "x[b, h, r, c] is at b * s0 + h * s1 + r * s2 + c * s3, where (s0, s1, s2, s3) is "
             "x.stride(). So a program needs its batch entry and its head separately.",

@@ -130,11 +130,11 @@ SCORES, ROWS = ("One tile of scores", _TILED), ("Each row has its own maximum", 
 QUERIES, RAGGED = ("Every block of queries", _TILED), ("Ragged edges", _TILED)
 _MISPRINT = "A misprint in the paper", _TILED
 _FUTURE, KINDS = ("Hiding the future", _CAUSAL), ("Three kinds of tile", _CAUSAL)
-_BLOCKS, _LENGTHS = ("Blocks of different sizes", _CAUSAL), ("More keys than queries", _CAUSAL)
+BLOCKS, LENGTHS = ("Blocks of different sizes", _CAUSAL), ("More keys than queries", _CAUSAL)
 EMPTY, STAND_IN = ("Rows that see nothing", _CAUSAL), ("Why not a large negative number?", _CAUSAL)
 
 _ON_NEW_TERM = Forward(new_acc=lambda alpha, acc, new: acc + alpha * new)
-_AS_MISPRINTED = Forward(new_acc=lambda alpha, acc, new: acc / alpha + new)
+AS_MISPRINTED = Forward(new_acc=lambda alpha, acc, new: acc / alpha + new)
 _NEW_TERM = "the rescale factor multiplies the new tile's term instead of the old acc"
 _DIVIDED = "acc is divided by the rescale factor instead of multiplied, as in the paper's misprint"
 _UPSIDE_DOWN = "the rescale factor is upside down, so that l and acc grow when they should shrink"
@@ -155,9 +155,7 @@ SCALE = [
     ),
 ]
 
-# Mistakes inside one step.
-STEP = [
-    *SCALE,
+RESCALING = [
     Mistake(
         "l is rescaled as the maximum grows but acc is not",
         Forward(new_acc=lambda alpha, acc, new: acc + new),
@@ -174,7 +172,7 @@ STEP = [
         *BIGGER,
     ),
     *versions(_NEW_TERM, ROWS, _ON_NEW_TERM, replace(_ON_NEW_TERM, alpha=_one_at_first)),
-    *versions(_DIVIDED, _MISPRINT, _AS_MISPRINTED, replace(_AS_MISPRINTED, alpha=_one_at_first)),
+    *versions(_DIVIDED, _MISPRINT, AS_MISPRINTED, replace(AS_MISPRINTED, alpha=_one_at_first)),
     *versions(
         _UPSIDE_DOWN,
         BIGGER,
@@ -193,6 +191,9 @@ STEP = [
     ),
 ]
 
+# Mistakes inside one step.
+STEP = [*SCALE, *RESCALING]
+
 ONE_VARIABLE = Mistake(
     "one variable serves as both the running maximum and the log of the sum",
     Forward(kept=lambda m, l, acc: (m + l.log(), l, acc), lse=lambda m, l: m),
@@ -207,7 +208,7 @@ TOTALS = [
     ),
     # From a finite maximum, the first factor is finite too.
     Mistake(_NEW_TERM, replace(_ON_NEW_TERM, first_m=0), *ROWS),
-    Mistake(_DIVIDED, replace(_AS_MISPRINTED, first_m=0), *_MISPRINT),
+    Mistake(_DIVIDED, replace(AS_MISPRINTED, first_m=0), *_MISPRINT),
     Mistake(_UPSIDE_DOWN, Forward(alpha=_inverted, first_m=0), *BIGGER),
     Mistake("acc is never divided by l", Forward(o=lambda acc, l: acc), *ROWS),
     Mistake(
@@ -261,8 +262,7 @@ _UNGUARDED = Forward(shift=lambda m: m)
 _NAN_SHIFT = "a row with every score hidden so far is shifted by -inf, and -inf - (-inf) is NaN"
 FINITE_STAND_IN = "hidden scores are set to a large negative number instead of -inf"
 
-# Mistakes in the mask of a tile, which show with any blocks.
-MASK = [
+_MASKING = [
     *versions(
         "no score is masked, so a query sees keys that come after it",
         _FUTURE,
@@ -293,12 +293,8 @@ MASK = [
     Mistake(
         "the mask lines up the first query with the first key, not the last with the last",
         Forward(visible=lambda tile: tile.keys <= tile.queries),
-        *_LENGTHS,
+        *LENGTHS,
     ),
-]
-
-CAUSAL = [
-    *MASK,
     *versions(
         "every tile gets the diagonal tile's triangular mask",
         KINDS,
@@ -309,16 +305,16 @@ CAUSAL = [
     Mistake(
         "a tile is masked only if its queries and its keys start at the same place",
         Forward(visible=lambda tile: (tile.keys <= tile.queries) | (tile.i != tile.j)),
-        *_BLOCKS,
+        *BLOCKS,
     ),
     Mistake(
         "the key loop ends with what a block's first query sees, though later ones see more",
         Forward(stop=lambda tile: tile.i + 1 + tile.diagonal),
-        *_BLOCKS,
+        *BLOCKS,
     ),
     *versions(
         "the mask allows for more keys than queries, but the end of the key loop does not",
-        _LENGTHS,
+        LENGTHS,
         Forward(stop=lambda tile: tile.query_stop),
         Forward(stop=lambda tile: tile.i + tile.block_q),
     ),
@@ -333,17 +329,27 @@ CAUSAL = [
         *_skipping_or_not(Forward(hidden_score=-1e4)),
         *_skipping_or_not(Forward(hidden_score=-1e9)),
     ),
-    *versions(_NAN_SHIFT, EMPTY, *_skipping_or_not(_UNGUARDED)),
-    Mistake(
-        "a row that sees nothing has its acc divided by its l, which is 0 / 0",
-        Forward(o=lambda acc, l: acc / l),
-        *EMPTY,
+]
+
+_NO_GUARD_ON_L = Forward(o=lambda acc, l: acc / l)
+_NO_TILE_SKIPPED = replace(_UNGUARDED, stop=_every_key)
+
+# For an exercise that gives o and not lse, where two causes of NaN can look the same.
+CAUSAL = [
+    *_MASKING,
+    Mistake(_NAN_SHIFT, _UNGUARDED, *EMPTY),
+    *versions(
+        "a row that sees nothing meets 0 / 0 at the end, or -inf - (-inf) on the way",
+        EMPTY,
+        _NO_GUARD_ON_L,
+        _NO_TILE_SKIPPED,
     ),
 ]
 
-# Mistakes under a causal mask that need lse to show them, or to tell them from the others.
-CAUSAL_LSE = [
-    Mistake(_NAN_SHIFT, replace(_UNGUARDED, o=lambda acc, l: acc / l), *EMPTY),
+CAUSAL_WITH_LSE = [
+    *_MASKING,
+    *versions(_NAN_SHIFT, EMPTY, *guarded_or_not(_UNGUARDED), _NO_TILE_SKIPPED),
+    Mistake("a row that sees nothing has its acc divided by its l: 0 / 0", _NO_GUARD_ON_L, *EMPTY),
     Mistake(
         "the guards that o needs get into lse, which is then 0 for a row that sees nothing",
         Forward(lse=lambda m, l: (m + l.log()).masked_fill(l == 0, 0)),
