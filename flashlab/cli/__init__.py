@@ -3,7 +3,7 @@
 import click
 
 from flashlab import __version__
-from flashlab.cli import bench, lab
+from flashlab.cli import bench, doctor, grade, init, lab
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -12,5 +12,8 @@ def main() -> None:
     """Learn FlashAttention in notebooks, from naive attention to Triton kernels."""
 
 
+main.add_command(init.init)
 main.add_command(lab.lab)
+main.add_command(grade.grade)
+main.add_command(doctor.doctor)
 main.add_command(bench.bench)

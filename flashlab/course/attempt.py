@@ -3,17 +3,17 @@
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from flashlab.course import compare, kernel_errors
+from flashlab.course import compare, kernel_clues, kernel_errors, kernel_refusals
 from flashlab.course.exercise import Answer, Exercise, Rung, Wrong
 from flashlab.course.kernel_watch import run_watched
-from flashlab.kernels import blame
+from flashlab.kernels import worker
 from flashlab.measure.launch import BlockAsTruth, OutOfRange
 from flashlab.measure.torch_trace import tensors_in
 
@@ -48,7 +48,9 @@ def try_rung(exercise: Exercise, rung: Rung, run: Answer) -> None:
     """Raise `Wrong` unless `run` gives the right results on this rung."""
     arguments, untouched = rung.arguments(), rung.arguments()
     dtype = compare.precision(arguments)
-    result = run(*arguments)
+    given: list[kernel_clues.Given] = []
+    with kernel_clues.collecting(given) if exercise.triton else nullcontext():
+        result = run(*arguments)
     results = compare.unpack(result, exercise.returns)
     for name, after, before in zip(exercise.parameters, arguments, untouched, strict=True):
         if not all(map(_same, tensors_in(after), tensors_in(before))):
@@ -60,30 +62,40 @@ def try_rung(exercise: Exercise, rung: Rung, run: Answer) -> None:
     found = {triple[0]: compare.difference(*triple, dtype) for triple in triples}
     if first_wrong := next(filter(found.get, found), None):
         parts = (problem or f"{name} is right" for name, problem in found.items())
-        got = results[exercise.returns.index(first_wrong)]
-        layout = kernel_errors.odd_layout(first_wrong, got) if exercise.triton else ""
-        raise WrongValues(f"{'; '.join(parts)}.\n{layout}".strip(), result, first_wrong)
+        place, clue = exercise.returns.index(first_wrong), ""
+        if given and isinstance(right[place], Tensor):
+            clue = kernel_clues.Scene(
+                *triples[place],
+                arguments=dict(zip(exercise.parameters, untouched, strict=True)),
+                given=given,
+                answer=lambda *others: compare.unpack(run(*others), exercise.returns)[place],
+                reference=lambda *others: right_results(exercise, others)[place],
+            ).clue()
+        raise WrongValues(f"{'; '.join(parts)}.\n{clue}".strip(), result, first_wrong)
 
 
 @contextmanager
 def fresh_state() -> Iterator[None]:
     """torch as it is at start-up, whatever the notebook has set, and the notebook's after."""
     dtype, device = torch.get_default_dtype(), torch.get_default_device()
-    torch.set_default_dtype(torch.float32)
-    if device.type != "cpu":
-        torch.set_default_device(None)
-    try:
-        with (
-            torch.random.fork_rng(devices=[]),
-            torch.enable_grad(),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        torch.set_default_dtype(dtype)
+    # At "medium" precision, a CPU may multiply float32 in bfloat16.
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    with ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, dtype)
+        torch.set_default_dtype(torch.float32)
+        stack.callback(setattr, products, "fp32_precision", products.fp32_precision)
+        products.fp32_precision = "ieee"
         if device.type != "cpu":
-            torch.set_default_device(device)
+            stack.callback(torch.set_default_device, device)
+            torch.set_default_device(None)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
@@ -98,16 +110,16 @@ def _run(exercise: Exercise, answer: Answer, *arguments: Any) -> Any:
     except SystemExit:
         raise Wrong("It called exit(). Return the results instead.") from None
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:  # Triton's interpreter wraps what a kernel raises
-            cause = cause.__cause__
+        if exercise.triton and worker.inside() == "compile":
+            raise Wrong(kernel_refusals.explain(error)) from None
+        cause = kernel_errors.layers(error)[-1]
         if isinstance(cause, OutOfRange):
             raise Wrong(f"{cause}\nCheck that access's mask, offsets and strides.") from None
-        line = blame.failing_line(cause)
+        line = kernel_errors.failing_line(error)
         # torch raises NotImplementedError too, for an operation that a dtype lacks.
         if isinstance(cause, NotImplementedError) and (not cause.args or line.startswith("raise")):
             raise NotStarted from None
-        where = f"\n    at: {line}" if line else ""
+        where = kernel_errors.quote(line)
         if isinstance(cause, BlockAsTruth):
             raise Wrong(f"{cause}{where}") from None
         meaning = kernel_errors.translate(error) if exercise.triton else ""

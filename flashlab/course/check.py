@@ -1,8 +1,10 @@
 """What a learner calls from an exercise notebook: `check`, `hint` and `last_case`."""
 
 import copy
+import sys
 import textwrap
 from collections import Counter
+from contextlib import redirect_stderr
 from typing import Any
 
 from flashlab.course import catalogue
@@ -27,7 +29,8 @@ def check(answer: Answer, name: str | None = None) -> None:
             f"but got {type(answer).__name__}"
         )
     exercise = catalogue.find(_name_of(answer if name is None else name))
-    verdict = judge(exercise, answer)
+    with redirect_stderr(sys.stdout):  # nbgrader gives 0 to a check that writes to stderr
+        verdict = judge(exercise, answer)
     if verdict.case is not None:
         _last_failed = verdict.case
     if verdict.status != "passed":

@@ -1,6 +1,7 @@
 """What an exercise is: a named function, a ladder of cases, and the point that it must make."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -74,7 +75,7 @@ class Exercise:
     name: str
     lesson: str  # the notebook's name, without ".ipynb"
     section: str  # a heading in that lesson
-    points: int
+    points: float
     parameters: tuple[str, ...]  # names for a rung's arguments
     returns: tuple[str, ...]  # names for the results; more than one means a tuple
     reference: Answer  # given a rung's arguments in float64, the right results
@@ -94,6 +95,19 @@ class Exercise:
     triton: bool = False  # the answer must launch a Triton kernel
     # For the map of a wrong result: the arguments that give its tiles' rows, and then columns.
     tiles: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: _TILES)
+
+    def __post_init__(self) -> None:
+        faults = {
+            "name must be that of a Python function": not self.name.isidentifier(),
+            "points must be a number from 0 up": not 0 <= self.points < math.inf,
+            "ladder needs a Rung beyond any head_start": len(self.ladder) <= self.head_start,
+            'parameters and returns must be tuples, as in ("x",)': (
+                isinstance(self.parameters, str) or isinstance(self.returns, str)
+            ),
+            "hints must be a tuple of texts": isinstance(self.hints, str),
+        }
+        if fault := next(filter(faults.get, faults), None):
+            raise ValueError(f"exercise {self.name!r}: {fault}")
 
     def seeded(self, seed: int) -> "Exercise":
         """The same exercise, with its random inputs drawn from another seed."""

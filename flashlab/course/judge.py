@@ -45,6 +45,7 @@ class Verdict:
     mistakes: tuple[str, ...] = ()  # the `when` of each known mistake that was named
     pointer: Pointer | None = None
     error_map: ErrorMap | None = None
+    finished: bool = True  # False if it crashed its worker, or ran out of time there
 
 
 def judge(
@@ -60,7 +61,8 @@ def judge(
         except worker.WorkerUnavailable:
             raise
         except worker.WorkerError as error:
-            return Verdict("failed", f"{exercise.name}: the check could not finish.\n{error}")
+            message = f"{exercise.name}: the check could not finish.\n{error}"
+            return Verdict("failed", message, finished=False)
     climb = _climb_both_passes if exercise.call_forward else _climb
     try:
         with fresh_state():

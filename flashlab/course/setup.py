@@ -1,16 +1,20 @@
 """The first cell of every notebook."""
 
+import os
 import warnings
+from pathlib import Path
 
 import torch
 
+from flashlab.course import catalogue
 from flashlab.kernels import runtime
 
 
-def setup(*, require_triton: bool = False) -> None:
+def setup(*, require_triton: bool = False, exercises: str | os.PathLike[str] | None = None) -> None:
     """Seed torch, shorten its printing, and turn Triton's interpreter on if there is no GPU.
 
     With `require_triton`, a missing Triton stops the notebook here and says what to do.
+    `exercises` names an instructor's Python file of more exercises, for `check` and `hint`.
     """
     torch.manual_seed(0)
     torch.set_printoptions(precision=3, sci_mode=False, linewidth=100)
@@ -18,3 +22,5 @@ def setup(*, require_triton: bool = False) -> None:
     warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA")
     if require_triton or runtime.installed():
         runtime.require()
+    if exercises is not None:
+        catalogue.add(Path(exercises))

@@ -1,0 +1,186 @@
+"""Grade a class: decide what counts for each student, and run the notebooks in parallel."""
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import psutil
+
+from flashlab.course import catalogue
+from flashlab.course.exercise import Exercise
+from flashlab.course.grading import notebook
+from flashlab.course.grading.files import MB, File, Unreadable
+from flashlab.course.grading.handed_in import HandedIn, counting
+from flashlab.course.grading.intake import Submission
+from flashlab.course.grading.nbval_run import GraderFault, Interrupted
+from flashlab.course.grading.results import Graded, Mark, Written
+from flashlab.course.grading.sitting import GB, Settings, Sitting
+from flashlab.course.judge import not_started
+from flashlab.kernels import runtime
+
+_MOST_MODULES, _LARGEST_MODULE = 50, MB
+_NO_TRITON = "Triton is not installed on this machine, and this exercise needs it."
+
+
+@dataclass
+class _Job:
+    """One notebook to run."""
+
+    file: File
+    modules: Sequence[File]
+    exercises: Sequence[Exercise]
+    marks: Sequence[Mark] = ()
+    notes: Sequence[str] = ()
+    written: Sequence[Written] = ()
+    worth_retrying: bool = False
+
+
+@dataclass
+class _Plan:
+    """One student's notebooks to run, and what is settled without running any."""
+
+    submission: Submission
+    jobs: list[_Job] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def default_jobs(settings: Settings) -> int:
+    """A notebook for each core, as long as each could use its memory."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    room = psutil.virtual_memory().available / ((settings.gigabytes + 0.5) * GB)
+    return max(1, min(cores or 1, int(room)))
+
+
+def exercises_to_grade(submissions: Sequence[Submission], settings: Settings) -> list[Exercise]:
+    """The assignment's, or else those of every lesson that anyone handed in."""
+    if settings.assignment.exercises:
+        return list(settings.assignment.exercises)
+    work = [each for submission in submissions for each in submission.work]
+    lessons = {lesson for each in work if each.sure or each.problem for lesson in each.lessons}
+    for submission in submissions:
+        if not any(each.sure for each in submission.work):
+            lessons.update(lesson for each in submission.work for lesson in each.lessons)
+    return [e for e in catalogue.exercises().values() if e.lesson in lessons or not lessons]
+
+
+def grade(
+    submissions: Sequence[Submission],
+    settings: Settings,
+    *,
+    jobs: int,
+    cancel: threading.Event,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> list[Graded]:
+    """Once `cancel` is set it soon returns, without the students that it had not reached."""
+    exercises = exercises_to_grade(submissions, settings)
+    plans = [_plan(submission, exercises) for submission in submissions]
+    every = [job for plan in plans for job in plan.jobs]
+
+    def do(job: _Job) -> None:
+        with suppress(Interrupted):
+            if not cancel.is_set():
+                _do(job, settings, cancel)
+        progress(sum(bool(job.marks) for job in every), len(every))
+
+    progress(0, len(every))
+    with ThreadPoolExecutor(jobs) as pool:
+        list(pool.map(do, every))
+    for job in every:
+        if job.worth_retrying:  # alone this time, in case the machine was overloaded
+            do(job)
+    reached = (p for p in plans if not p.jobs or any(job.marks for job in p.jobs))
+    return [_graded(plan, exercises) for plan in reached]
+
+
+def _plan(submission: Submission, exercises: Sequence[Exercise]) -> _Plan:
+    plan = _Plan(submission)
+    chosen: dict[HandedIn, list[Exercise]] = defaultdict(list)
+    claims = {e.lesson: counting(submission.work, e.lesson) for e in exercises}
+    for exercise in exercises:
+        files = claims[exercise.lesson]
+        if problem := _problem(submission, exercise.lesson, files):
+            plan.marks.append(Mark.of(exercise, "error", f"{exercise.name}: {problem}"))
+            plan.notes.append(problem)
+        elif not files:
+            said = (
+                f"{exercise.name}: not started.\nNo notebook for {exercise.lesson} was handed in."
+            )
+            plan.marks.append(Mark.of(exercise, "not_started", said))
+        elif files[0].untouched:
+            plan.marks.append(Mark.of(exercise, "not_started", not_started(exercise).message))
+        elif exercise.triton and not runtime.installed():
+            plan.marks.append(Mark.withheld(exercise, _NO_TRITON))
+        else:
+            chosen[files[0]].append(exercise)
+    for each, its in chosen.items():
+        beside = [m for m in submission.modules if m.parts[:-1] == each.file.parts[:-1]]
+        plan.jobs.append(_Job(each.file, beside, its))
+    plan.notes += _left_out(submission, claims)
+    return plan
+
+
+def _problem(submission: Submission, lesson: str, files: Sequence[HandedIn]) -> str:
+    if files and not files[0].problem:
+        if len(files) == 1:
+            return ""
+        names = ", ".join("/".join(each.file.parts) for each in files)
+        return f"There are {len(files)} different notebooks for {lesson}: {names}. Keep one."
+    if not submission.work:
+        return "Nothing that was handed in is a notebook (.ipynb)."
+    nameless = [each for each in submission.work if each.problem and not each.lessons]
+    return " ".join(each.problem for each in (files or nameless)[:3])
+
+
+def _left_out(submission: Submission, claims: dict[str, list[HandedIn]]) -> Iterator[str]:
+    used = [each for files in claims.values() for each in files]
+    for each in submission.work:
+        if each in used or each.untouched or (each.problem and not each.lessons):
+            continue
+        if not each.lessons:
+            yield f"{each.file.name} holds no exercise, so it was left out."
+        elif others := [other for lesson in each.lessons for other in claims.get(lesson, ())]:
+            yield f"{each.file.name} was left out in favour of {others[0].file.name}."
+        else:
+            yield f"{each.file.name} is for {each.lessons[0]}, which is not being graded."
+
+
+def _do(job: _Job, settings: Settings, cancel: threading.Event) -> None:
+    try:
+        book = notebook.read(job.file)
+        job.written = list(book.written())
+        sitting = Sitting(book, job.exercises, settings)
+        sitting.run(dict(_modules(job, settings)), cancel)
+        job.marks, job.notes = sitting.marks(), [f"{job.file.name}: {n}" for n in sitting.notes()]
+    except Interrupted:
+        raise
+    except Exception as error:  # one notebook must never end the class's run
+        why = str(error) if isinstance(error, GraderFault) else f"{type(error).__name__}: {error}"
+        job.marks = [Mark.withheld(exercise, why) for exercise in job.exercises]
+    job.worth_retrying = any(mark.points is None for mark in job.marks)
+
+
+def _modules(job: _Job, settings: Settings) -> Iterator[tuple[str, bytes]]:
+    for module in job.modules[:_MOST_MODULES]:
+        if module.name.removesuffix(".py").isidentifier():
+            with suppress(Unreadable):
+                yield module.name, module.read(_LARGEST_MODULE)
+    if own := settings.assignment.own_file:
+        yield own.name, own.read_bytes()
+
+
+def _graded(plan: _Plan, exercises: Sequence[Exercise]) -> Graded:
+    marks = {
+        mark.name: mark for part in (plan.marks, *(j.marks for j in plan.jobs)) for mark in part
+    }
+    return Graded(
+        plan.submission.student,
+        plan.submission.id,
+        [marks.get(e.name) or Mark.withheld(e, "Grading was interrupted.") for e in exercises],
+        list(dict.fromkeys([*plan.notes, *(note for job in plan.jobs for note in job.notes)])),
+        [written for job in plan.jobs for written in job.written],
+    )

@@ -1,0 +1,41 @@
+"""The pytest plugin that tells the grader which cell nbval is running.
+
+It is copied beside the notebook as conftest.py, since importing flashlab would also load torch.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+LOG = "cells.log"  # a line for each cell as it starts, then "end"
+
+
+def _log(line: str) -> None:
+    with Path(__file__).with_name(LOG).open("a") as file:
+        file.write(f"{line}\n")
+
+
+def _die_with_the_grader() -> None:
+    os.read(sys.stdin.fileno(), 1)  # the grader holds the other end, and never writes
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    os._exit(1)
+
+
+def pytest_sessionstart() -> None:
+    threading.Thread(target=_die_with_the_grader, daemon=True).start()
+
+
+def pytest_runtest_call(item: pytest.Item) -> None:
+    _log(item.name.removeprefix("Cell "))
+
+
+def pytest_runtest_teardown(nextitem: pytest.Item | None) -> None:
+    if nextitem is None:
+        _log("end")

@@ -1,0 +1,107 @@
+"""Make a kernel fit to run someone else's cells: quiet, past errors, and installing nothing.
+
+This keeps honest notebooks from harming their own marks. It is no sandbox.
+"""
+
+import ast
+import builtins
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+from unittest.mock import MagicMock
+
+import flashlab
+
+_GUARD = "__flashlab_past_errors__"
+_WRAPPERS = {"time", "capture", "prun"}  # cell magics whose body is the student's plain code
+_KEPT = {"time", "run", "env", "writefile", "file"}  # magics that an answer may depend on
+# They train a model with a finished answer, which is slow and earns nothing.
+_REWARDS = {"first_run": "watch_it_learn", "last_run": "first_steps"}
+
+
+def tame(shell: Any, on_error: Callable[[BaseException], None]) -> None:
+    """`on_error` hears of whatever a cell raises."""
+    _silence(shell)
+    _refuse_commands(shell)
+    _go_past_errors(shell, on_error)
+    shell.ask_exit = shell.user_ns["exit"] = shell.user_ns["quit"] = _exit
+    shell.kernel.do_shutdown = _exit
+    for name in "google.colab", "google.colab.drive", "google.colab.files", "google.colab.output":
+        sys.modules[name] = MagicMock(__path__=[], __spec__=None, __name__=name)
+    google = sys.modules.setdefault("google", types.ModuleType("google"))
+    vars(google).setdefault("__path__", [])
+    vars(google)["colab"] = sys.modules["google.colab"]
+    # The checks that count come after the last cell, so the notebook's own would only cost time.
+    vars(flashlab)["check"] = vars(sys.modules["flashlab.course.check"])["check"] = _nothing
+    for module, name in _REWARDS.items():
+        stand_in = sys.modules[f"flashlab.course.{module}"] = types.ModuleType(module)
+        setattr(stand_in, name, _nothing)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _exit(*args: Any, **kwargs: Any) -> NoReturn:
+    raise SystemExit
+
+
+def _silence(shell: Any) -> None:
+    """nbval keeps all output in memory, and falls behind a cell that prints without end."""
+    nowhere = open(os.devnull, "w", encoding="utf-8", errors="replace")  # noqa: SIM115
+    sys.stdout = sys.stderr = nowhere
+    for descriptor in 1, 2:
+        os.dup2(nowhere.fileno(), descriptor)
+    shell.display_pub.publish = shell.display_pub.clear_output = shell.showtraceback = _nothing
+    shell.ast_node_interactivity = "none"
+
+
+def _refuse_commands(shell: Any) -> None:
+    from IPython.utils.text import SList
+
+    line_magic, cell_magic = shell.run_line_magic, shell.run_cell_magic
+
+    def run_line_magic(name: str, line: str, _stack_depth: int = 1) -> Any:
+        return line_magic(name, line, _stack_depth + 1) if name in _KEPT else None
+
+    def run_cell_magic(name: str, line: str, cell: str) -> Any:
+        if name in _WRAPPERS:
+            return shell.run_cell(cell)
+        return cell_magic(name, line, cell) if name in _KEPT else None
+
+    shell.run_line_magic, shell.run_cell_magic = run_line_magic, run_cell_magic
+    shell.system, shell.getoutput = _nothing, lambda *args, **kwargs: SList()
+
+
+def _go_past_errors(shell: Any, on_error: Callable[[BaseException], None]) -> None:
+    """A line that worked only on the student's machine must not take the rest of its cell."""
+
+    @contextmanager
+    def guard() -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            on_error(error)
+
+    def after_cell(result: Any) -> None:
+        if result is not None and (error := result.error_before_exec or result.error_in_exec):
+            on_error(error)
+
+    setattr(builtins, _GUARD, guard)
+    shell.ast_transformers.append(_GuardEachStatement())
+    shell.events.register("post_run_cell", after_cell)
+
+
+class _GuardEachStatement(ast.NodeTransformer):
+    def visit_Module(self, module: ast.Module) -> ast.Module:
+        return ast.fix_missing_locations(ast.Module(list(map(_guarded, module.body)), []))
+
+
+def _guarded(statement: ast.stmt) -> ast.stmt:
+    if isinstance(statement, ast.ImportFrom) and statement.module == "__future__":
+        return statement  # which may not be inside anything
+    guard = ast.withitem(ast.Call(ast.Name(_GUARD, ast.Load()), [], []))
+    return ast.copy_location(ast.With([guard], [statement]), statement)

@@ -1,0 +1,109 @@
+"""Notebooks as students hand them in, and ways to grade them."""
+
+import copy
+import json
+import re
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack
+
+from flashlab.course.catalogue import exercises
+from flashlab.course.grading import batch, intake
+from flashlab.course.grading.sitting import Settings
+from flashlab.course.handout import without_answers
+from tests.course.helpers import marks, notebook
+
+LESSON = "03_online_softmax"
+FILE = f"{LESSON}.ipynb"
+NAMES = [e.name for e in exercises().values() if e.lesson == LESSON]
+COMMAND = sys.executable, "-m", "flashlab", "grade"
+
+
+def code(source, **metadata):
+    cell = {"cell_type": "code", "source": source, "metadata": metadata}
+    return cell | {"outputs": [], "execution_count": None}
+
+
+def markdown(source):
+    return {"cell_type": "markdown", "source": source, "metadata": {}}
+
+
+def blank(lesson=LESSON):
+    return json.loads(json.dumps(without_answers(notebook("solutions", lesson))))
+
+
+def solved(lesson=LESSON, but=()):
+    """The exercise notebook, with every answer typed in but for those named."""
+    book = blank(lesson)
+    answers = {marks(c).get("grade_id"): c.source for c in notebook("solutions", lesson).cells}
+    for cell in book["cells"]:
+        if marks(cell).get("solution") and (name := marks(cell)["grade_id"]) not in but:
+            cell["source"] = re.sub(r" *### (BEGIN|END) SOLUTION\n?", "", answers[name])
+    return book
+
+
+def cell_of(book, name):
+    return next(cell for cell in book["cells"] if marks(cell).get("grade_id") == name)
+
+
+def edit(book, name, old, new):
+    assert old in cell_of(book, name)["source"]
+    cell_of(book, name)["source"] = cell_of(book, name)["source"].replace(old, new)
+    return book
+
+
+def typical():
+    """Three right, one partly right, one that misses the point, and one not begun."""
+    book = edit(solved(but=["unmerge"]), "online_weighted_mean", "alpha[..., None] * acc", "acc")
+    cell_of(book, "online_entropy")["source"] = (
+        "def online_entropy(scores, block):\n"
+        "    return -(scores.softmax(-1) * scores.log_softmax(-1)).nan_to_num().sum(-1)"
+    )
+    book["cells"][-1]["source"] = "Because <i>é</i> & ∑ cancel."
+    return book
+
+
+def with_cells(book, *cells, at=3):
+    book = copy.deepcopy(book)
+    book["cells"][at:at] = [code(cell) if isinstance(cell, str) else cell for cell in cells]
+    return book
+
+
+def as_bytes(content):
+    return content if isinstance(content, bytes) else json.dumps(content, indent=1).encode()
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(as_bytes(content))
+    return folder
+
+
+def graded(*paths, jobs=1, **options):
+    """Each student's `Graded`, by name."""
+    settings = Settings(**options)
+    known = exercises() | {e.name: e for e in settings.assignment.exercises}
+    with ExitStack() as stack:
+        found = intake.find(paths, known.values(), stack)
+        students = batch.grade(found, settings, jobs=jobs, cancel=threading.Event())
+    return {each.student: each for each in students}
+
+
+def graded_alone(folder, book, **options):
+    [student] = graded(write(folder, {FILE: book}), **options).values()
+    return student
+
+
+def by_name(student):
+    return {mark.name: mark for mark in student.marks}
+
+
+def lost(student):
+    return [mark.name for mark in student.marks if mark.status != "passed"]
+
+
+def command(*arguments, **options):
+    words = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(words, capture_output=True, text=True, timeout=800, **options)

@@ -1,0 +1,266 @@
+"""Whose file is whose, and which counts. No notebook is run here."""
+
+import io
+import os
+import unicodedata
+import zipfile
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from flashlab.course.catalogue import exercises
+from flashlab.course.grading import files, intake
+from flashlab.course.grading.handed_in import counting
+from flashlab.course.grading.results import Refused
+from tests.course.grading.classroom import (
+    FILE,
+    LESSON,
+    as_bytes,
+    blank,
+    code,
+    graded,
+    solved,
+    typical,
+    with_cells,
+    write,
+)
+from tests.course.helpers import notebook
+
+FOUR = "04_tiled_forward"
+A, B, FOURTH = solved(), typical(), solved(FOUR)
+SCRATCH = {"cells": [code("def merge(a, b): ...")], "metadata": {}}
+
+
+def zipped(contents):
+    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in contents.items():
+            archive.writestr(name, as_bytes(content))
+    return data.getvalue()
+
+
+def sorted_out(*paths):
+    """For each student, the names of the files that count for lesson 03."""
+    with ExitStack() as stack:
+        found = intake.find(paths, exercises().values(), stack)
+        return {s.student: [each.file.name for each in counting(s.work, LESSON)] for s in found}
+
+
+LAYOUTS = {
+    "a folder for each": ({f"ana/{FILE}": A, f"bo/{FILE}": B}, {"ana": [FILE], "bo": [FILE]}),
+    "a class of one": ({f"ana/{FILE}": A}, {"ana": [FILE]}),
+    "nested folders": (
+        {f"ana/hw/week 3/{FILE}": A, "bo/x/y.ipynb": B},
+        {"ana": [FILE], "bo": ["y.ipynb"]},
+    ),
+    "one student, nested": ({f"ana/3/{FILE}": A, "ana/4/x.ipynb": FOURTH}, {"ana": [FILE]}),
+    "inside a wrapper": (
+        {f"week3/ana/{FILE}": A, f"week3/bo/{FILE}": B},
+        {"ana": [FILE], "bo": [FILE]},
+    ),
+    "different lessons each": ({f"ana/{FILE}": A, "bo/x.ipynb": FOURTH}, {"ana": [FILE], "bo": []}),
+    "a file for each": (
+        {"ana.ipynb": A, "bo.IPYNB": B, "README.txt": b"Due on Friday"},
+        {"ana": ["ana.ipynb"], "bo": ["bo.IPYNB"]},
+    ),
+    "a damaged file for one": (
+        {"ana.ipynb": A, "bo.ipynb": b"{"},
+        {"ana": ["ana.ipynb"], "bo": []},
+    ),
+    "signed file names": (
+        {f"ana_{FILE}": A, f"ana_{FOUR}.ipynb": FOURTH, f"{LESSON} - bo.ipynb": B},
+        {"ana": [f"ana_{FILE}"], "bo": [f"{LESSON} - bo.ipynb"]},
+    ),
+    "one person's folder": (
+        {FILE: A, "my fourth.ipynb": FOURTH, "Untitled.ipynb": SCRATCH, "images/a.png": b""},
+        {"week": [FILE]},
+    ),
+    "renamed": (
+        {f"ana/Copy of {LESSON} (1).ipynb": A, f"bo/{FILE.upper()}": A, "cy/résumé.ipynb.txt": A},
+        {
+            "ana": [f"Copy of {LESSON} (1).ipynb"],
+            "bo": [FILE.upper()],
+            "cy": ["résumé.ipynb.txt"],
+        },
+    ),
+    "named for the wrong lesson": ({f"ana/{FOUR}.ipynb": A}, {"ana": [f"{FOUR}.ipynb"]}),
+    "accents as macOS stores them": (
+        {unicodedata.normalize("NFD", f"José/{FILE}"): A, f"李雷/{FILE}": B},
+        {"José": [FILE], "李雷": [FILE]},
+    ),
+    "litter": (
+        {
+            f"ana/{FILE}": A,
+            f"ana/.ipynb_checkpoints/{LESSON}-checkpoint.ipynb": B,
+            f"__MACOSX/ana/._{FILE}": b"\0\5\26\7",
+            ".DS_Store": b"",
+        },
+        {"ana": [FILE]},
+    ),
+    "a whole workspace": (
+        {
+            f"ana/course/exercises/{FILE}": B,
+            f"ana/course/solutions/{LESSON}_.ipynb": A,
+            f"ana/course/backups/{LESSON}.1.ipynb": A,
+            f"ana/course/notebooks/{FILE}": notebook("notebooks", LESSON),
+            f"bo/{FILE}": B,
+        },
+        {"ana": [FILE], "bo": [FILE]},
+    ),
+    "a PDF, a blank and a twin beside the work": (
+        {
+            "ana/a.ipynb": A,
+            "ana/b.ipynb": A,
+            "ana/blank.ipynb": blank(),
+            "ana/scratch.ipynb": SCRATCH,
+            f"ana/{LESSON}.pdf": b"%PDF-1.7",
+            f"bo/{FILE}": B,
+        },
+        {"ana": ["a.ipynb"], "bo": [FILE]},
+    ),
+    "Canvas": (
+        {
+            f"liana_1001_5001_{FILE}": A,
+            f"liana_1001_5002_{FOUR}-1.ipynb": FOURTH,
+            "de_la_cruzbo_LATE_1002_5003_hw.ipynb": B,
+            "ngcy_1003_5004_work.zip": zipped({f"work/{FILE}": A}),
+        },
+        {
+            "de_la_cruzbo": ["de_la_cruzbo_LATE_1002_5003_hw.ipynb"],
+            "liana": [f"liana_1001_5001_{FILE}"],
+            "ngcy": [FILE],
+        },
+    ),
+    "Moodle, with namesakes": (
+        {
+            f"Ana Li_71_assignsubmission_file_/{FILE}": A,
+            f"Ana Li_72_assignsubmission_file/{FILE}": B,
+            "Bo Ng_73_assignsubmission_file_hw.ipynb": B,
+        },
+        {
+            "Ana Li (71)": [FILE],
+            "Ana Li (72)": [FILE],
+            "Bo Ng": ["Bo Ng_73_assignsubmission_file_hw.ipynb"],
+        },
+    ),
+    "a zip for each": (
+        {"ana.zip": zipped({FILE: A}), "bo.zip": zipped({f"x/{FILE}": B})},
+        {"ana": [FILE], "bo": [FILE]},
+    ),
+}
+
+
+@pytest.mark.parametrize("as_zip", [False, True], ids=["folder", "zip"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_gives_the_right_file_to_the_right_student(layout, as_zip, tmp_path):
+    contents, expected = LAYOUTS[layout]
+    if as_zip:
+        path = write(tmp_path, {"week.zip": zipped(contents)}) / "week.zip"
+    else:
+        path = write(tmp_path / "week", contents)
+    assert sorted_out(path) == expected
+
+
+def test_files_given_one_by_one_belong_to_their_folder_or_their_name(tmp_path):
+    write(tmp_path, {f"ana/{FILE}": A, "ana/4.ipynb": FOURTH, f"bo/{FILE}": B, "x/cy.ipynb": B})
+    paths = [*tmp_path.glob("*/*.ipynb"), tmp_path / "bo" / ".." / "bo" / FILE]
+    assert sorted_out(*paths) == {"ana": [FILE], "bo": [FILE], "cy": ["cy.ipynb"]}
+
+
+def test_names_in_a_zip_from_macos_or_windows(tmp_path):
+    data = zipped({f"Jos__/{FILE}": A, f"bo\\{FILE}": B}).replace(b"Jos__", "José".encode())
+    assert list(sorted_out(write(tmp_path, {"c.zip": data}) / "c.zip")) == ["bo", "José"]
+
+
+def test_a_zip_entry_cannot_climb_out(tmp_path):
+    data = zipped({f"../../ana/{FILE}": blank(), f"/bo/{FILE}": blank()})
+    path = write(tmp_path, {"a/b/c.zip": data}) / "a/b/c.zip"
+    assert list(graded(path)) == ["ana", "bo"]
+    assert [p for p in tmp_path.rglob("*") if p.is_file()] == [path]
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        ({FILE: as_bytes(A)[:4000]}, f"{FILE} is cut short or damaged"),
+        ({FILE: as_bytes(A)[:4000], "blank.ipynb": blank()}, "is cut short"),
+        ({"hw.html": b"<!DOCTYPE html><html>"}, "hw.html is an HTML page"),
+        ({FILE: b"\n<!DOCTYPE html><html>"}, "is an HTML page"),
+        ({"hw.pdf": b"%PDF-1.7"}, "hw.pdf is a PDF"),
+        ({FILE: b""}, "is empty"),
+        ({FILE: b"def merge(): ..."}, "is plain text"),
+        ({FILE: b'{"cells": "\xe9"}'}, "is not Unicode text"),
+        ({FILE: b"[1, 2]"}, "does not hold a notebook's cells"),
+        ({FILE: b'{"cells": [3]}'}, "does not hold a notebook's cells"),
+        ({FILE: b'{"a":' * 100_000}, "is cut short or damaged"),
+        ({"hw.zip": zipped({FILE: A})[:500]}, "hw.zip cannot be read"),
+        ({"hw.py": b"def merge(): ..."}, "Nothing that was handed in is a notebook"),
+        ({"a.ipynb": A, "b.ipynb": B}, "2 different notebooks for 03_online_softmax: bo/a.ipynb"),
+        ({FILE: with_cells(A, *["1"] * 1000)}, "cells, and the limit is 1,000"),
+        ({"hw.zip": zipped({FILE: b" " * 30 * files.MB})}, "is 30.0 MB, and the limit is 25 MB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_graded_gets_a_row_with_the_cause(contents, cause, tmp_path):
+    theirs = {f"bo/{name}": content for name, content in contents.items()}
+    students = graded(write(tmp_path, {f"ana/{FILE}": blank(), **theirs}))
+    assert {mark.status for mark in students["ana"].marks} == {"not_started"}
+    assert (students["bo"].score, students["bo"].max_score) == (0, 19)
+    assert all(mark.status == "error" and cause in mark.message for mark in students["bo"].marks)
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / FILE).open("wb") as file:
+        file.truncate(2**40)
+    [student] = graded(tmp_path / FILE).values()
+    assert student.notes == [f"{FILE} is 1,048,576.0 MB, and the limit is 25 MB."]
+
+
+def test_too_many_files_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MOST_FILES", 2)
+    with pytest.raises(Refused, match="more than 2 files"):
+        graded(write(tmp_path, {f"{name}.ipynb": A for name in "abc"}))
+
+
+def test_an_empty_folder_a_pipe_and_a_loop_of_links(tmp_path):
+    write(tmp_path, {f"ana/{FILE}": blank(), "cy/notes.txt": b""})
+    (tmp_path / "bo").mkdir()
+    os.mkfifo(tmp_path / "cy" / FILE)
+    (tmp_path / "ana" / "up").symlink_to(tmp_path)
+    notes = {name: each.notes for name, each in graded(tmp_path).items()}
+    assert notes == {
+        "ana": [],
+        "bo": ["Nothing that was handed in is a notebook (.ipynb)."],
+        "cy": [f"{FILE} is not a plain file."],
+    }
+
+
+@pytest.mark.parametrize("contents", [{"a.txt": b""}, {"class.zip": b"not a zip"}])
+def test_a_path_with_nothing_to_grade_is_refused(contents, tmp_path):
+    write(tmp_path, contents)
+    with pytest.raises(Refused, match=r"There is no notebook in|class.zip cannot be read"):
+        graded(next(tmp_path.glob("*.zip"), tmp_path))
+
+
+def test_everyone_is_marked_out_of_the_lessons_that_anyone_handed_in(tmp_path):
+    contents = {f"ana/{FILE}": blank(), "ana/try.ipynb": {"cells": [code("def attention(): ...")]}}
+    students = graded(write(tmp_path, {**contents, "bo/x.ipynb": blank(FOUR)}))
+    assert [each.max_score for each in students.values()] == [40, 40]
+    assert f"No notebook for {FOUR} was handed in" in students["ana"].marks[-1].message
+    assert students["ana"].notes == [
+        "try.ipynb is for 01_naive_attention, which is not being graded."
+    ]
+
+
+NAME = st.text(
+    st.characters(categories=["L", "N"], include_characters=" -'"), min_size=1, max_size=12
+)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.sets(NAME.map(files.clean), min_size=2, max_size=4), st.sampled_from(["", "a/", "a/b/"]))
+def test_any_names_keep_their_own_work(tmp_path_factory, names, inside):
+    contents = {f"{name}/{inside}{n}.ipynb": A for n, name in enumerate(sorted(names))}
+    path = write(tmp_path_factory.mktemp("zip"), {"class.zip": zipped(contents)}) / "class.zip"
+    assert sorted_out(path) == {name: [f"{n}.ipynb"] for n, name in enumerate(sorted(names))}
