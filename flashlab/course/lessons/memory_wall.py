@@ -7,14 +7,14 @@ import torch
 
 from flashlab.attention.naive import naive_attention
 from flashlab.course.cases import qkv
-from flashlab.course.exercise import Answer, Exercise, Rung, Wrong
+from flashlab.course.draws import opposite_rows, sizes
+from flashlab.course.exercise import Answer, Exercise, Rule, Rung, Wrong
+from flashlab.course.mistakes import counting, fitting, fusion, naive
 from flashlab.course.rules import memory_under
 from flashlab.measure import cost
 from flashlab.measure.trace import trace
 
 LESSON = "02_memory_wall"
-
-Step = tuple[str, list[str]]  # the tensor that it makes, and those that it uses
 
 
 def _shapes(n_q: int, n_k: int, d: int, d_v: int, *batch: int) -> tuple[tuple[int, ...], ...]:
@@ -42,7 +42,7 @@ def _largest_tile(sram_bytes: int, head_dim: int, size: int) -> int:
 
 
 def _program_traffic(
-    kernels: Sequence[Sequence[Step]], nbytes: Mapping[str, int], keep: Sequence[str]
+    kernels: Sequence[Sequence[fusion.Step]], nbytes: Mapping[str, int], keep: Sequence[str]
 ) -> int:
     made = [{name for name, _ in steps} for steps in kernels]
     used = [{name for _, inputs in steps for name in inputs} for steps in kernels]
@@ -59,15 +59,27 @@ def _program(*kernels: str, keep: str = "o") -> tuple[Any, ...]:
     return steps, {name: 10**i for i, name in enumerate(names)}, list(keep)
 
 
-def _blocks_of_rows(answer: Answer) -> None:
+def _random_program() -> tuple[Any, ...]:
+    """Three kernels of two steps, each of which uses two of the tensors that exist by then."""
+    names = "qkvabcdeo"
+    steps = [f"{names[i]}={''.join(names[j] for j in torch.randperm(i)[:2])}" for i in range(3, 9)]
+    kernels, _, keep = _program(*(" ".join(steps[i : i + 2]) for i in (0, 2, 4)), keep="bo")
+    return kernels, dict(zip(names, sizes(1, 1000, len(names)), strict=True)), keep
+
+
+def _blocks_of_rows(n_q: int, n_k: int, batch: tuple[int, ...], advice: str) -> Rule:
     """The scores are made `block_q` whole rows at a time."""
-    n_q, n_k, block_q = 40, 50, 8
-    run = trace(answer, *qkv(n_q, n_k, 3, batch=(1,)), block_q)
-    if not any(op.numel == block_q * n_k for op in run.ops):
-        raise Wrong(
-            f"Given {n_q} queries in blocks of {block_q}, and {n_k} keys, it never made a block "
-            f"of {block_q} by {n_k} scores. Take block_q queries at a time, with every key."
-        )
+
+    def rule(answer: Answer) -> None:
+        block_q = 8
+        run = trace(answer, *qkv(n_q, n_k, 3, batch=batch), block_q)
+        if not any(op.numel == block_q * n_k for op in run.ops):
+            raise Wrong(
+                f"Given {n_q} queries in blocks of {block_q}, and {n_k} keys, it never made a "
+                f"block of {block_q} by {n_k} scores. {advice}"
+            )
+
+    return rule
 
 
 EXERCISES = (
@@ -96,7 +108,9 @@ EXERCISES = (
                 lambda: _shapes(5, 11, 3, 7, 2, 3, 4),
                 "Every head does the same work, however many dimensions they are spread over.",
             ),
+            Rung("random sizes", lambda: _shapes(*sizes(2, 100, 6))),
         ],
+        mistakes=counting.FLOPS,
         hints=(
             "An (a, b) matrix times a (b, c) matrix takes 2 * a * b * c FLOPs. What are a, b and c "
             "in each of the two products?",
@@ -129,7 +143,9 @@ EXERCISES = (
                 lambda: (7, 100, 3, 5, 2),
                 "Which of the matrices are d wide, and which d_v?",
             ),
+            Rung("random sizes", lambda: (*sizes(2, 1000, 4), 2)),
         ],
+        mistakes=counting.TRAFFIC,
         hints=(
             "Write down the size of each of Q, K, V, S, P and O. Then list what each of the three "
             "kernels reads and writes.",
@@ -167,10 +183,15 @@ EXERCISES = (
             ),
             Rung(
                 "one kernel of each kind",
-                lambda: ([(750, 10), (100, 60)], 100.0, 10.0),
+                lambda: ([(100, 60), (750, 10)], 100.0, 10.0),
                 "One kernel's arithmetic cannot overlap with another kernel's traffic.",
             ),
+            Rung(
+                "random sizes",
+                lambda: ([sizes(1, 1000, 2) for _ in range(4)], *map(float, sizes(10, 30, 2))),
+            ),
         ],
+        mistakes=counting.ROOFLINE,
         hints=(
             "Each kernel has two times, one for its FLOPs and one for its bytes. They overlap.",
             "You need a max and a sum. Which goes inside the other?",
@@ -187,7 +208,7 @@ EXERCISES = (
         ladder=[
             Rung(
                 "float32 inputs",
-                lambda: (100_000, 64, 4),
+                lambda: (92_000, 64, 4),
                 "Five things are on the chip, and the answer is a multiple of 16.",
             ),
             Rung(
@@ -211,7 +232,9 @@ EXERCISES = (
                 "Round down, not to the nearest.",
             ),
             Rung("no room for any tile", lambda: (cost.T4.shared_bytes, 256, 4), "Then it is 0."),
+            Rung("random sizes", lambda: (*sizes(2**22, 2**24), *sizes(200, 500), 2)),
         ],
+        mistakes=fitting.LARGEST_TILE,
         hints=(
             "First write a function for the bytes that a given block needs. Check it against the "
             "example.",
@@ -251,16 +274,25 @@ EXERCISES = (
                 lambda: (*qkv(5, 7, 8, near=120), 4),
                 "exp overflows above 88. Is your softmax the stable one?",
             ),
+            Rung(
+                "one query's scores near +120 and another's near -120",
+                lambda: (*opposite_rows(), 4),
+                "exp gives 0 below -104. Is each row shifted by its own maximum?",
+            ),
         ],
         rules=[
-            _blocks_of_rows,
+            _blocks_of_rows(40, 40, (), "Take block_q queries at a time, with every key."),
             memory_under(
-                cost.score_bytes(1024, 512, 4) // 4,
-                lambda: (*qkv(1024, 512, 4, batch=(1,)), 16),
+                cost.score_bytes(768, 768, 4) // 4,
+                lambda: (*qkv(768, 768, 4), 16),
                 "Let go of each block's scores and weights before you make the next block's.",
+            ),
+            _blocks_of_rows(
+                40, 50, (1,), "Cut the queries, which run along dimension -2 whatever comes before."
             ),
         ],
         may_call=("stable_softmax",),
+        mistakes=naive.BY_ROWS,
         hints=(
             "A query's output depends on all the keys, and on no other query. So attention on "
             "some of the rows of q gives those same rows of o.",
@@ -313,7 +345,9 @@ EXERCISES = (
                 lambda: _program("s=qk m=s", "o=s"),
                 "Is there any reason to write it?",
             ),
+            Rung("a random program", _random_program),
         ],
+        mistakes=fusion.PROGRAM,
         hints=(
             "For each kernel, build two sets of names: those that its steps make, and those that "
             "they use. What it reads is a difference of the two.",

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from flashlab.attention.naive import naive_attention
 from flashlab.course.cases import qkv
+from flashlab.course.draws import opposite_rows, sizes
 from flashlab.course.exercise import Answer, Exercise, Rung, Wrong
+from flashlab.course.mistakes import counting, fitting, naive, weights
 from flashlab.course.rules import memory_under
 from flashlab.measure import cost
 from flashlab.measure.trace import trace
@@ -17,7 +19,7 @@ LESSON = "01_naive_attention"
 
 def _spelled_out(answer: Answer) -> None:
     """Softmax is built from its parts, not fetched from torch."""
-    for op in trace(answer, torch.randn(3, 5)).ops:
+    for op in trace(answer, torch.randn(5)).ops:
         if "softmax" in op.name or op.name == "logsumexp":
             raise Wrong(
                 f"It calls torch's {op.name.strip('_')}, and the exercise is to write that "
@@ -119,6 +121,7 @@ EXERCISES = (
             ),
         ],
         rules=[_spelled_out],
+        mistakes=weights.SOFTMAX,
         hints=(
             "Three steps: subtract each row's maximum, take exp, and divide by each row's sum.",
             "x.amax(-1, keepdim=True) has shape (..., 1), so it broadcasts along each row. The "
@@ -163,8 +166,15 @@ EXERCISES = (
             ),
             Rung("scores near +120", lambda: qkv(3, 7, 8, near=120), _EXTREMES, "Stable softmax"),
             Rung("scores near -120", lambda: qkv(3, 7, 8, near=-120), _EXTREMES, "Stable softmax"),
+            Rung(
+                "one query's scores near +120 and another's near -120",
+                opposite_rows,
+                "One shift cannot suit both rows.",
+                "Stable softmax",
+            ),
         ],
         may_call=("stable_softmax",),
+        mistakes=naive.ATTENTION,
         hints=(
             "Write the shapes down first. The scores are (..., n_q, n_k), so which of q and k is "
             "transposed? .mT swaps the last two dimensions.",
@@ -200,7 +210,9 @@ EXERCISES = (
                 lambda: (8, 32, 2**20, 2**20, torch.bfloat16),
                 "No computer could hold this tensor. Work out its size without making it.",
             ),
+            Rung("random sizes", lambda: (*sizes(2, 50, 4), torch.float16)),
         ],
+        mistakes=counting.SCORE_BYTES,
         hints=(
             "The scores have shape (batch, heads, n_q, n_k). How many numbers is that?",
             "Multiply that by dtype.itemsize, in plain Python, whose integers cannot overflow.",
@@ -235,6 +247,8 @@ EXERCISES = (
             ),
         ],
         may_call=("stable_softmax",),
+        mistakes=naive.MULTI_HEAD,
+        head_start=1,
         hints=(
             "The test that it passes has one head. With two, put torch.arange(12).reshape(1, 3, 4) "
             "through the first reshape. Does head 0 get the first two columns of every token?",
@@ -279,7 +293,9 @@ EXERCISES = (
             ),
             Rung("no room for one token", lambda: (100, 2, 64, 2), "Then the answer is 0."),
             Rung("an H100", lambda: (cost.H100.memory_bytes, 32, 128, 2)),
+            Rung("random sizes", lambda: (*sizes(10**8, 10**9), *sizes(2, 100, 2), 4)),
         ],
+        mistakes=fitting.LONGEST,
         hints=(
             "First write the bytes needed at length n. It has a term in n * n and a term in n.",
             "You can count n upward until n + 1 no longer fits. Or solve the quadratic: "
@@ -321,6 +337,7 @@ EXERCISES = (
                 "Nothing needs both an n_q and an n_k dimension.",
             ),
         ],
+        mistakes=naive.WITHOUT_SOFTMAX,
         hints=(
             "The top of the fraction, for all queries, is (Q Kᵀ) V. Matrix products can be "
             "bracketed either way. What shape does the other way make first?",

@@ -7,14 +7,17 @@ import torch
 from torch import Tensor
 
 from flashlab.algorithms.merge import merge
-from flashlab.course.exercise import Exercise, Rung
+from flashlab.course.exercise import Exercise, Rule, Rung
+from flashlab.course.mistakes import online, partials
 from flashlab.course.rules import one_pass
 
 LESSON = "03_online_softmax"
 
+Arguments = Callable[[Tensor, int], tuple[Any, ...]]  # an exercise's own, from scores and a block
 
-def _ladder(arguments: Callable[[Tensor, int], tuple[Any, ...]]) -> list[Rung]:
-    """Rows of scores that get harder, turned into an exercise's own arguments."""
+
+def _ladder(arguments: Arguments, *, shows_m: bool = False) -> list[Rung]:
+    """Rows of scores that get harder. Unless m is a result, only extremes expose a wrong one."""
 
     def rung(label: str, scores: Callable[[], Tensor], block: int, advice: str = "") -> Rung:
         return Rung(label, lambda: arguments(scores(), block), advice)
@@ -22,7 +25,7 @@ def _ladder(arguments: Callable[[Tensor, int], tuple[Any, ...]]) -> list[Rung]:
     def row(*scores: float) -> Callable[[], Tensor]:
         return lambda: torch.tensor(scores)
 
-    return [
+    rungs = [
         rung("one block", row(2.0, 1, 5, 3), 4),
         rung(
             "the largest score in the first of two blocks",
@@ -62,6 +65,35 @@ def _ladder(arguments: Callable[[Tensor, int], tuple[Any, ...]]) -> list[Rung]:
             2,
             "Shift by the largest score so far, not by the largest in the block.",
         ),
+    ]
+    exposing_m = [
+        rung(
+            "scores that rise from -100 to +100",
+            row(-100.0, -99, 100, 99, 98),
+            2,
+            "The shift has to follow the scores up. Is every exponent at most 0?",
+        ),
+        rung(
+            "scores from -100 to +100 in one block",
+            row(-100.0, 100, 99, -99),
+            2,
+            "Any shift is right on paper. Which one leaves no exponent above 0?",
+        ),
+        rung(
+            "one row near +100 and one near -100",
+            lambda: torch.randn(2, 11) + torch.tensor([[100.0], [-100.0]]),
+            4,
+            "One shift cannot suit both rows.",
+        ),
+    ]
+    return rungs if shows_m else rungs + exposing_m
+
+
+def _one_pass(arguments: Arguments) -> list[Rule]:
+    """One row comes first, so that an answer which is wrong with several is still held to it."""
+    return [
+        one_pass(lambda: arguments(torch.randn(40), 8)),
+        one_pass(lambda: arguments(torch.randn(3, 40), 8)),
     ]
 
 
@@ -108,7 +140,6 @@ def _in_pairs(*scores: float) -> tuple[Tensor, int]:
     return torch.tensor(scores), 2
 
 
-_ONE_PASS = one_pass(lambda: (torch.randn(3, 40), 8))
 _SHAPES = "lse has one number for each row and o has a vector, so a share needs [..., None]."
 _HIDDEN = -torch.inf
 
@@ -121,8 +152,9 @@ EXERCISES = (
         parameters=("x", "block"),
         returns=("m", "l"),
         reference=_stats,
-        ladder=_ladder(_scores_only),
-        rules=[_ONE_PASS],
+        ladder=_ladder(_scores_only, shows_m=True),
+        rules=_one_pass(_scores_only),
+        mistakes=online.IN_STATS,
         hints=(
             "Start with m = -inf and l = 0, each of shape x.shape[:-1], and loop over the slices "
             "x[..., j : j + block]. Slicing past the end is allowed and gives a shorter block.",
@@ -140,7 +172,8 @@ EXERCISES = (
         returns=("o",),
         reference=_mean,
         ladder=_ladder(_with_values),
-        rules=[one_pass(lambda: _with_values(torch.randn(3, 40), 8))],
+        rules=_one_pass(_with_values),
+        mistakes=online.IN_MEAN,
         hints=(
             "Keep a third running total, acc, of shape (..., d). Divide by l once, after the loop.",
             "acc is a sum of terms exp(score - m) * value, so it goes stale just when l does, and "
@@ -184,6 +217,7 @@ EXERCISES = (
                 "A part with nothing in it",
             ),
         ],
+        mistakes=partials.MERGE,
         hints=(
             "Find the merged lse first; torch.logaddexp does it safely. Then each side's share of "
             "the total weight is the exp of a difference.",
@@ -224,7 +258,9 @@ EXERCISES = (
                 "A part with nothing in it",
             ),
         ],
-        rules=[_ONE_PASS],
+        rules=_one_pass(_scores_only),
+        mistakes=online.IN_LOGSUMEXP,
+        head_start=6,
         hints=(
             "The test only tries scores near 0. Try x - 200, and print m and l at each step.",
             "m should be the largest score so far. Is it, if every score is negative?",
@@ -259,6 +295,7 @@ EXERCISES = (
                 "Those rows should come back as they were.",
             ),
         ],
+        mistakes=partials.UNMERGE,
         hints=(
             "Write the merge rule with w2 = exp(lse2 - lse), the share of the part that you are "
             "removing. You know w2. The two shares add up to 1.",
@@ -274,7 +311,8 @@ EXERCISES = (
         returns=("entropy",),
         reference=lambda scores, block: torch.special.entr(scores.softmax(-1)).sum(-1),
         ladder=_ladder(_scores_only),
-        rules=[_ONE_PASS],
+        rules=_one_pass(_scores_only),
+        mistakes=online.IN_ENTROPY,
         hints=(
             "Put log p_j = s_j - lse into the definition, and remember that the p_j add up to 1.",
             "You should have lse minus a weighted mean. A weighted mean of what? You know how to "
