@@ -17,6 +17,10 @@ _BY_MESSAGE = {
         "Both ends of a tl.arange are fixed at compile time: mark the size `: tl.constexpr` in "
         "the signature, pass it straight in, and add any start afterwards."
     ),
+    "must be a power of 2": (
+        "Every side of a block is a power of two. Round the size up with triton.next_power_of_2 in "
+        "the launcher, and mask the spare lanes."
+    ),
 }
 _FOREIGN_CALL = re.compile(r"(?<![\w.])((?:torch|math|np|numpy)\.[\w.]+)\(")
 _INDEXED = re.compile(r"(?<![\w.])(\w+)\[(?!\s*(?::|None))")  # [:, None] only adds an axis
@@ -24,17 +28,17 @@ _INDEXED = re.compile(r"(?<![\w.])(\w+)\[(?!\s*(?::|None))")  # [:, None] only a
 
 def translate(error: BaseException) -> str:
     """One sentence on what an answer raised, or nothing if the evidence points nowhere."""
-    frames = _frames(error)
-    callers = [frame.f_code.co_qualname for frame in frames]
+    stack = frames(error)
+    callers = [frame.f_code.co_qualname for frame in stack]
     cause = blame.unwrapped(error)
-    line = blame.failing_line(cause).partition("#")[0]
+    line = failing_line(error).partition("#")[0]
     launched = _LAUNCH in callers
     if "InterpretedFunction.__call__" in callers and not launched:
         return "A kernel was called like a plain function: launch it as kernel[grid](...)."
     for words, sentence in _BY_MESSAGE.items():
         if words in str(cause):
             return sentence
-    in_kernel = list(filter(blame.is_own, frames[callers.index(_LAUNCH) :])) if launched else []
+    in_kernel = list(filter(blame.is_own, stack[callers.index(_LAUNCH) :])) if launched else []
     if not in_kernel or isinstance(cause, NameError):
         return ""
     if call := _FOREIGN_CALL.search(line):
@@ -56,17 +60,23 @@ def translate(error: BaseException) -> str:
     return ""
 
 
-def odd_layout(name: str, wrong: object) -> str:
-    """What to add about a result with wrong values, if it is not contiguous."""
-    if not isinstance(wrong, Tensor) or wrong.is_contiguous():
-        return ""
-    return (
-        f"{name} is not contiguous: its strides are {wrong.stride()}. Does the store follow them? "
-        "torch.empty_like and zeros_like keep the layout of their argument; new_empty does not."
-    )
+def layers(error: BaseException) -> list[BaseException]:
+    """From the outermost inwards: Triton wraps an error at each call of a kernel or helper."""
+    return [error, *(layers(error.__cause__) if error.__cause__ else [])]
 
 
-def _frames(error: BaseException) -> list[FrameType]:
-    """From the outermost inwards, through the layers that the interpreter wraps an error in."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return frames + (_frames(error.__cause__) if error.__cause__ else [])
+def frames(error: BaseException) -> list[FrameType]:
+    return [frame for frame, _ in _places(error)]
+
+
+def failing_line(error: BaseException) -> str:
+    """The learner's innermost line, even if the error arose in a function such as tl.sum."""
+    return blame.own_line(reversed(_places(error)))
+
+
+def quote(line: str) -> str:
+    return f"\n    at: {line}" if line else ""
+
+
+def _places(error: BaseException) -> list[tuple[FrameType, int]]:
+    return [place for layer in layers(error) for place in traceback.walk_tb(layer.__traceback__)]

@@ -4,8 +4,10 @@
 `compiles_for_a_gpu` to each.
 """
 
+import io
 import math
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
@@ -13,8 +15,10 @@ import torch
 from flashlab.course import authorship
 from flashlab.course.exercise import Answer, Rule, Rung, Wrong
 from flashlab.course.kernel_cases import Pose, case
+from flashlab.course.kernel_errors import quote
 from flashlab.course.rules import Arguments
 from flashlab.kernels.compile import compile_for
+from flashlab.kernels.runtime import SHARED_MEMORY
 from flashlab.measure.launch import Dot
 from flashlab.measure.torch_trace import tensors_in
 from flashlab.measure.trace import trace
@@ -70,6 +74,7 @@ def loads_at_most(elements: int, make: Arguments, advice: str) -> Rule:
                     raise Wrong(
                         f"{launch.kernel} loads {size:,} elements of {access.argument} at once, "
                         f"where {elements:,} is the most that it should. {advice}"
+                        + quote(access.line)
                     )
 
     return rule
@@ -200,8 +205,16 @@ def compiles_for_a_gpu(ladder: Sequence[Rung]) -> Rule:
         by_flags = {tuple(x for x in each if isinstance(x, bool)): each for each in cases}
         for arguments in by_flags.values():
             try:
-                compile_for(90, answer, *arguments)
+                with redirect_stdout(io.StringIO()):  # a failure can print pages of assembly
+                    kernels = compile_for(90, answer, *arguments)
             except Wrong as wrong:
                 raise Wrong(f"It runs in the interpreter, but not on a GPU. {wrong}") from None
+            for kernel in kernels:
+                if kernel.shared_memory > SHARED_MEMORY[90]:
+                    raise Wrong(
+                        f"It runs in the interpreter, but not on a GPU. {kernel.name} needs "
+                        f"{kernel.shared_memory:,} bytes of shared memory, and an H100 has "
+                        f"{SHARED_MEMORY[90]:,}. Use smaller tiles, or fewer num_stages."
+                    )
 
     return rule

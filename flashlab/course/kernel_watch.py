@@ -11,6 +11,8 @@ from torch import Tensor
 
 from flashlab.course.authorship import Author, Authorship
 from flashlab.course.exercise import Answer, Exercise, Wrong
+from flashlab.course.kernel_clues import Given, collecting, element, quoted
+from flashlab.course.kernel_errors import quote
 from flashlab.course.own_work import own_work
 from flashlab.measure.launch import Launch
 from flashlab.measure.torch_trace import PRODUCTS, tensors_in
@@ -31,6 +33,7 @@ def run_watched(exercise: Exercise, run: Answer, *arguments: Any) -> Any:
 
     own: list[Launch] = []
     borrowed: list[Launch] = []
+    given: list[Given] = []
     authorship = Authorship()
 
     def note(launch: Launch, tensors: dict[str, Tensor]) -> None:
@@ -40,11 +43,12 @@ def run_watched(exercise: Exercise, run: Answer, *arguments: Any) -> Any:
         elif launch.kernel not in exercise.may_call and not _called_from(exercise.may_call):
             borrowed.append(launch)
 
-    with listening(note), strictly() as unset, authorship:
+    with listening(note), collecting(given), strictly() as unset, authorship:
         result = run(*arguments)
     results = result if isinstance(result, tuple | list) else [result]
     pairs = zip(exercise.returns, results, strict=False)  # the count is a question of form
-    authors = {name: authorship.of(x) for name, each in pairs for x in tensors_in(each)}
+    returned = {name: x for name, each in pairs for x in tensors_in(each)}
+    authors = {name: authorship.of(x) for name, x in returned.items()}
 
     if problem := next(_not_its_work(own, borrowed, authorship.ops, authors), None):
         try:  # naming the function that it called says more than naming what that one did
@@ -55,7 +59,7 @@ def run_watched(exercise: Exercise, run: Answer, *arguments: Any) -> Any:
         raise MissedPoint(problem)
     faults = itertools.chain(
         _launch_faults(own, atomics=exercise.lesson >= _ATOMICS_TAUGHT),
-        _result_faults(authorship.added_to_nothing, authors),
+        _result_faults(authorship, returned, given),
         _padding_faults(unset, result, lambda: run(*arguments)),
         _precision_faults(own, arguments),
     )
@@ -107,36 +111,59 @@ def _launch_faults(own: Sequence[Launch], *, atomics: bool) -> Iterator[str]:
                 yield (
                     f"{launch.kernel} multiplies a {dot.left} tile by a {dot.right} one. The "
                     "interpreter allows that, but on a GPU the dimension that tl.dot sums over "
-                    f"must be at least {_SMALLEST_DOT}.{_quote(dot.line)}"
+                    f"must be at least {_SMALLEST_DOT}.{quote(dot.line)}"
                 )
         for axis, (size, limit) in enumerate(zip(launch.grid, _LARGEST_GRID, strict=False)):
             if size > limit:
                 yield f"Its grid is {launch.grid}, and a GPU allows {limit:,} along axis {axis}."
         for race in launch.races:
+            lines = "".join(map(quote, dict.fromkeys((race.store.line, race.other.line))))
             yield (
-                f"{launch.kernel} has a race: {race}.{_quote(race.store.line)}\n"
+                f"{launch.kernel} has a race: {race}.{lines}\n"
                 "The interpreter runs programs one after another, but a GPU runs them at once and "
                 "in any order. Give each element one owner (check the store's offsets and mask)"
                 + (", or use tl.atomic_add if the exercise allows it." if atomics else ".")
             )
 
 
-def _result_faults(added_to_nothing: Sequence[str], authors: dict[str, Tensor]) -> Iterator[str]:
-    for name in added_to_nothing:
+def _result_faults(
+    authorship: Authorship, returned: dict[str, Tensor], given: Sequence[Given]
+) -> Iterator[str]:
+    for name in authorship.added_to_nothing:
+        atomics = quoted((each for each in given if each.name == name), loading=False)
         yield (
             f"It adds with atomics to {name}, which holds whatever was in that memory before. "
-            "Allocate it with zeros."
+            f"Allocate it with zeros.{atomics}"
         )
+    authors = {name: authorship.of(x) for name, x in returned.items()}
     for name, by in authors.items():
-        if len(missed := (by == Author.NOBODY).nonzero()):
-            first = f"{name}[{', '.join(map(str, missed[0].tolist()))}]"
-            yield (
-                f"No program stored to {first} ({len(missed):,} of {by.numel():,} entries were "
-                "never written). Check that the grid covers every tile, the last ragged one too, "
-                "and check the store's offsets and mask."
-            )
+        missed = by == Author.NOBODY
+        if not missed.any():
+            continue
+        gap = (
+            f"No program stored to {element(name, missed)} ({int(missed.sum()):,} of "
+            f"{by.numel():,} entries were never written)."
+        )
+        if missed.all():
+            yield f"{gap} {_no_store(given)}"
+        # A result that is a copy has no store of its own: look for the tensor that has the gaps.
+        holed = [each for each in given if (authorship.of(each.tensor) == Author.NOBODY).any()]
+        memory = returned[name].untyped_storage().data_ptr()
+        same = [each for each in holed if each.tensor.untyped_storage().data_ptr() == memory]
+        yield (
+            f"{gap} Check that the grid covers every tile, the last ragged one too, and check the "
+            f"store's offsets and mask.{quoted(same or holed, loading=False)}"
+        )
     if any(map(Tensor.numel, authors.values())) and not any(map(Tensor.any, authors.values())):
-        yield "Its kernel stored nothing to the tensors that it returns."
+        yield f"Its kernel stored nothing to the tensors that it returns. {_no_store(given)}"
+
+
+def _no_store(given: Sequence[Given]) -> str:
+    if empty := [each.launch for each in given if 0 in each.launch.grid]:
+        return f"The grid of {empty[0].kernel} is {empty[0].grid}, which has no programs."
+    if stores := quoted(given, loading=False):
+        return f"The only stores that ran went to other tensors:{stores}"
+    return "No tl.store ran at all: there is none, it is never reached, or its mask is all False."
 
 
 def _padding_faults(unset: Sequence[str], result: Any, again: Callable[[], Any]) -> Iterator[str]:
@@ -155,7 +182,7 @@ def _padding_faults(unset: Sequence[str], result: Any, again: Callable[[], Any])
     if unset and matters(unset):
         line = next((line for line in unset if matters([line])), unset[0])
         yield (
-            f"A masked load has no `other`, and what its spare lanes hold matters.{_quote(line)}\n"
+            f"A masked load has no `other`, and what its spare lanes hold matters.{quote(line)}\n"
             "The interpreter puts 0 there, but a GPU promises nothing, and even 0 * NaN is NaN. "
             "Choose an `other` that changes nothing, or replace those lanes with tl.where."
         )
@@ -167,11 +194,7 @@ def _precision_faults(own: Sequence[Launch], arguments: Sequence[Any]) -> Iterat
         return  # TF32 has as many digits as float16
     for dot in (dot for launch in own for dot in launch.dots if dot.tf32):
         yield (
-            f"It leaves a tl.dot of float32 tiles in TF32.{_quote(dot.line)}\n"
+            f"It leaves a tl.dot of float32 tiles in TF32.{quote(dot.line)}\n"
             "The interpreter ignores that, but a GPU would keep only about three digits of each "
             'factor, too few for this check. Ask for input_precision="ieee".'
         )
-
-
-def _quote(line: str) -> str:
-    return f"\n    at: {line}" if line else ""
