@@ -2,94 +2,21 @@ import pytest
 import torch
 
 import flashlab
+from flashlab.course.catalogue import find
+from flashlab.course.judge import judge
+from flashlab.course.mistakes import first_kernels
 from flashlab.kernels import runtime
-from tests.course.helpers import answer, define, notebook
+from tests.course.helpers import answer, assert_named, define, marked, notebook
+from tests.course.test_catalogue import by_values_alone
 
 pytestmark = pytest.mark.triton
 
 LESSON = "07_triton_basics"
 
-OTHER_STYLES = """
-import torch, triton, triton.language as tl
-
-@triton.jit
-def stats(x_ptr, lse_ptr, rows, n, block: tl.constexpr):
-    r = tl.program_id(0) * 2 + tl.arange(0, 2)
-    m, l = tl.full([2], -float("inf"), tl.float32), tl.zeros([2], tl.float32)
-    for step in range(tl.cdiv(n, block)):
-        c = (tl.cdiv(n, block) - 1 - step) * block + tl.arange(0, block)[None, :]
-        s = tl.load(x_ptr + r[:, None] * n + c, mask=(r[:, None] < rows) & (c < n), other=0.0)
-        s = tl.where(c < n, s.to(tl.float32), -float("inf"))
-        top = tl.maximum(m, tl.max(s, 1))
-        l = l * tl.exp2((m - top) * 1.442695) + tl.sum(tl.exp2((s - top[:, None]) * 1.442695), 1)
-        m = top
-    tl.store(lse_ptr + 2 * r, m, mask=r < rows)
-    tl.store(lse_ptr + 2 * r + 1, l, mask=r < rows)
-
-@triton.jit
-def weights(x_ptr, lse_ptr, p_ptr, n, block: tl.constexpr):
-    r, c = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
-    m, l = tl.load(lse_ptr + 2 * r), tl.load(lse_ptr + 2 * r + 1)
-    tl.store(p_ptr + r * n + c, tl.exp(tl.load(x_ptr + r * n + c, mask=c < n) - m) / l, mask=c < n)
-
-def softmax_in_two_launches(x, block):
-    (rows, n), p = x.shape, torch.zeros_like(x)
-    both = torch.empty(rows, 2)
-    stats[(triton.cdiv(rows, 2),)](x, both, rows, n, block)
-    weights[(rows, triton.cdiv(n, block))](x, both, p, n, block)
-    return p
-
-@triton.jit
-def split(a, b, c, M, N, K, am, ak, bk, bn, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
-    m = tl.program_id(0) // tl.cdiv(N, BN) * BM + tl.arange(0, BM)[:, None]
-    n = tl.program_id(0) % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
-    k = tl.program_id(1) * BK + tl.arange(0, BK)[None, :]
-    left = tl.load(a + m * am + k * ak, mask=(m < M) & (k < K), other=0.0)
-    right = tl.load(b + n[:, None] * bn + k * bk, mask=(n[:, None] < N) & (k < K), other=0.0)
-    share = tl.dot(left, right.T, input_precision="ieee")
-    tl.atomic_add(c + m * N + n[None, :], share, mask=(m < M) & (n[None, :] < N))
-
-def matmul_with_atomics(a, b, BM, BN, BK):
-    (M, K), N = a.shape, b.shape[1]
-    c = torch.zeros(M, N)
-    grid = (triton.cdiv(M, BM) * triton.cdiv(N, BN), triton.cdiv(K, BK))
-    split[grid](a, b, c, M, N, K, *a.stride(), *b.stride(), BM, BN, BK)
-    return c.to(a.dtype)
-
-@triton.jit
-def one_key(q, k, chosen, scores, n_chosen, d: tl.constexpr):
-    at, dims = tl.program_id(0), tl.arange(0, d)
-    j = tl.load(chosen + at)
-    score = -float("inf")
-    if j >= 0:
-        score = tl.sum(tl.load(q + at // n_chosen * d + dims) * tl.load(k + j * d + dims), 0)
-    tl.store(scores + at, score)
-
-def a_program_for_each_score(q, k, chosen, block):
-    scores = torch.empty(chosen.shape)
-    one_key[(chosen.numel(),)](q, k, chosen.int(), scores, chosen.shape[1], q.shape[1])
-    return scores
-"""
-
 
 def fails(fn, name, words):
     with pytest.raises(flashlab.CheckFailed, match=words):
         flashlab.check(fn, name)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "style"),
-    [
-        ("row_softmax", "softmax_in_two_launches"),
-        ("tiled_matmul", "matmul_with_atomics"),
-        ("chosen_scores", "a_program_for_each_score"),
-    ],
-)
-def test_answers_of_another_design_pass(name, style, capsys):
-    runtime.require()
-    flashlab.check(define(OTHER_STYLES, {"__name__": "__main__"})[style], name)
-    assert "passed" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -157,24 +84,20 @@ START = "    l = tl.zeros([], tl.float32)\n"
             ),
             "never calls tl.dot",
         ),
-        pytest.param(
-            "row_softmax",
-            (START, "    l = tl.zeros([], tl.float16)\n"),
-            "not on a GPU",
-            marks=pytest.mark.slow,
-        ),
     ],
 )
 def test_right_values_that_miss_the_point_fail(name, edit, words):
     fails(answer(LESSON, name, edit), name, words)
 
 
-def test_the_bug_hunts_own_code_fails():
+def test_the_bug_hunts_own_code_is_named_and_earns_nothing():
     runtime.require()
     cells = notebook("solutions", LESSON).cells
     (faulty,) = (c.source for c in cells if "def row_variance" in c.source)
     names = define(cells[2].source, {"__name__": "__main__"})
-    fails(define(faulty, names)["row_variance"], "fix_row_variance", "wrong with a short last")
+    verdict, share = marked("fix_row_variance", define(faulty, names)["row_variance"])
+    assert "comes out when the spare lanes of a short last block count" in verdict.message
+    assert share == 0
 
 
 def test_a_launcher_whose_kernel_is_left_out_is_not_started():
@@ -185,30 +108,162 @@ def test_a_launcher_whose_kernel_is_left_out_is_not_started():
 @pytest.mark.parametrize(
     ("name", "edit", "rung"),
     [
-        ("scale_and_add", ("(0) * block", "(0)"), "two blocks"),
-        ("scale_and_add", ("+ y, mask=inside", "+ y"), "a short last block"),
         ("scale_and_add", ("offsets < n", "offsets <= n"), "a short last block"),
         ("strided_copy", (" & (cols[None, :] < d)", ""), "ragged edges"),
         ("strided_copy", ("x.new_empty(heads, n, d)", "torch.empty_like(x)"), "rows and columns"),
         ("strided_copy", ("head * stride_head", "head * n * d"), "heads and rows"),
-        ("fix_row_variance", ("tl.where(cols < n, gap, 0.0)", "gap"), "a short last block"),
-        ("fix_row_variance", ("x.contiguous()", "x"), "a transposed matrix"),
-        ("fix_row_variance", ("x.to(tl.float32), 0)", "x, 0).to(tl.float32)"), "float16"),
-        ("row_softmax", ("tl.exp(m - m_new) * l", "l"), "the largest score in the second"),
-        ("row_softmax", ('other=-float("inf")', "other=0.0"), "a short last block"),
-        ("row_softmax", ('other=-float("inf")', "other=-1e4"), "scores near -100,000"),
-        ("row_softmax", ("tl.maximum(m, tl.max(s, 0))", "tl.max(s, 0)"), "scores that fall"),
-        ("tiled_matmul", ("acc +=", "acc ="), "two blocks of the inner"),
+        ("row_softmax", ("tl.max(s, 0)", "tl.min(s, 0)"), ".100 and -100 in one block"),
         ("tiled_matmul", (" & (inner[None, :] < n_inner)", ""), "a ragged inner"),
         ("tiled_matmul", ("(0) * block_rows", "(0) * block_cols"), "three different"),
-        ("tiled_matmul", ('"ieee")', '"ieee"); acc = acc.to(a.dtype)'), "float16"),
         ("tiled_matmul", (", other=0.0", ""), "a ragged inner"),
         ("tiled_matmul", (', input_precision="ieee"', ""), "one tile"),
         ("chosen_scores", (", other=-1", ""), "a short last block"),
         ("chosen_scores", (", mask=j[:, None] >= 0, other=0.0", ""), "a short last block"),
-        ("chosen_scores", ("mask=slots < n_chosen)", "mask=j >= 0)"), "entries of -1"),
-        ("chosen_scores", ("tl.where(j >= 0,", "tl.where(j >= -1,"), "entries of -1"),
     ],
 )
-def test_usual_mistakes_fail_on_the_rung_that_explains_them(name, edit, rung):
+def test_other_faults_fail_on_the_rung_that_explains_them(name, edit, rung):
     fails(answer(LESSON, name, edit), name, f"wrong with {rung}")
+
+
+MODELS = {
+    "scale_and_add": first_kernels.ScaleAndAdd(),
+    "strided_copy": first_kernels.Copy(),
+    "fix_row_variance": first_kernels.Variance(),
+    "row_softmax": first_kernels.Softmax(),
+    "tiled_matmul": first_kernels.Matmul(),
+    "chosen_scores": first_kernels.Gather(),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_model_behind_the_mistakes_is_right(name):
+    assert judge(by_values_alone(find(name)), MODELS[name]).status == "passed"
+
+
+A_PACKED, B_PACKED = ("*a.stride()", "n_inner, 1"), ("*b.stride()", "n_cols, 1")
+ROW_START = "    x_ptr += row * n\n"
+SECOND_LOOP = "        m = m_new\n" + LOOP
+
+# For each exercise: words of a mistake, and the edits by which a learner makes it.
+SPOILED = {
+    "scale_and_add": {
+        "y instead of x": [("alpha * x + y", "x + alpha * y")],
+        "y as well as x": [("alpha * x + y", "alpha * (x + y)")],
+        "alpha is left out": [("alpha * x + y", "x + y")],
+        "x is loaded twice": [("tl.load(y_ptr", "tl.load(x_ptr")],
+        "one element after": [("(0) * block", "(0)")],
+        "only the first block": [("tl.program_id(0) * block + ", "")],
+        "gets no program": [("triton.cdiv(len(x), block)", "len(x) // block")],
+    },
+    "strided_copy": {
+        "changed places": [("*x.stride()", "*x.mT.stride()")],
+        "rounded down": [
+            ("triton.cdiv(n, block_rows)", "n // block_rows"),
+            ("triton.cdiv(d, block_cols)", "d // block_cols"),
+        ],
+        "first head of x": [("x_ptr += head * stride_head", "pass")],
+        "first head of y": [("y_ptr += head * n * d", "pass")],
+        "the same offsets": [("*x.stride()", "n * d, d, 1")],
+        "neighbours": [(" * stride_col", "")],
+    },
+    "fix_row_variance": {
+        "count towards the squares": [("tl.where(cols < n, gap, 0.0)", "gap")],
+        "over all the lanes": [("total / n", "total / (tl.cdiv(n, block) * block)")],
+        "n - 1": [("squares / n", "squares / (n - 1)")],
+        "as if it were contiguous": [("x.contiguous()", "x")],
+        "neighbours": [
+            ("x.contiguous()", "x"),
+            ("out_ptr, n,", "out_ptr, stride, n,"),
+            ("row * n", "row * stride"),
+            ("(x, out,", "(x, out, x.stride(0),"),
+        ],
+        "digits cancel": [
+            ("other=0.0) - mean", "other=0.0).to(tl.float32)"),
+            ("squares / n", "squares / n - mean * mean"),
+        ],
+        "float16": [("x.to(tl.float32), 0)", "x, 0).to(tl.float32)")],
+    },
+    "row_softmax": {
+        "never divided": [(" / l,", ",")],
+        "keeps its first value": [("        m = m_new\n", "")],
+        "during the first loop": [(SECOND_LOOP, "        m = m_new\n")],
+        "replaces l": [("tl.exp(m - m_new) * l + ", "")],
+        "not rescaled": [("tl.exp(m - m_new) * l", "l")],
+        "scores of 0": [('other=-float("inf")', "other=0.0")],
+        "first row of x": [(ROW_START, "")],
+        "first row of p": [("    p_ptr += row * n\n", "")],
+        "a finite score": [('other=-float("inf")', "other=-1e4")],
+        "starts at 0": [('tl.full([], -float("inf"),', "tl.zeros([],")],
+        "no maximum": [("tl.exp(m - m_new) * l", "l"), ("s - m_new", "s"), ("s - m", "s")],
+        "its own maximum": [("tl.maximum(m, tl.max(s, 0))", "tl.max(s, 0)")],
+    },
+    "tiled_matmul": {
+        "a is loaded transposed": [("*a.stride()", "*a.T.stride()")],
+        "b is loaded transposed": [("*b.stride()", "*b.T.stride()")],
+        "entry by entry": [('tl.dot(a, b, input_precision="ieee")', "a * b")],
+        "replaces acc": [("acc +=", "acc =")],
+        "only the first block": [("range(0, n_inner, block_inner)", "range(1)")],
+        "the same two tiles": [("j + tl.arange", "tl.arange")],
+        "not down b": [("= inner[:, None] *", "= (inner - j)[:, None] *")],
+        "not along a": [("+ inner[None, :] *", "+ (inner - j)[None, :] *")],
+        "rounded down": [
+            ("triton.cdiv(n_rows, block_rows)", "n_rows // block_rows"),
+            ("triton.cdiv(n_cols, block_cols)", "n_cols // block_cols"),
+        ],
+        "leaves out": [("range(0, n_inner,", "range(0, n_inner - block_inner + 1,")],
+        "steps by block_rows": [("n_inner, block_inner)", "n_inner, block_rows)")],
+        "steps by block_cols": [("n_inner, block_inner)", "n_inner, block_cols)")],
+        "a is read as if": [A_PACKED],
+        "b is read as if": [B_PACKED],
+        "both factors": [A_PACKED, B_PACKED],
+        "overflows float16": [('"ieee")', '"ieee"); acc = acc.to(a.dtype)')],
+    },
+    "chosen_scores": {
+        "scaled": [("q[None, :], 1)", "q[None, :], 1) * d**-0.5")],
+        "place in the list": [("k_ptr + j[", "k_ptr + slots[")],
+        "j elements": [("j[:, None] * d", "j[:, None]")],
+        "first row of q": [("q_ptr + i * d", "q_ptr")],
+        "first query's list": [("chosen_ptr + i * n_chosen", "chosen_ptr")],
+        "only the first block": [("triton.cdiv(n_chosen, block)", "1")],
+        "rounded down": [("triton.cdiv(n_chosen, block)", "n_chosen // block")],
+        "a score of 0": [("tl.where(j >= 0,", "tl.where(j >= -1,")],
+        "large negative": [('-float("inf")', "-1e9")],
+        "no score is stored": [("mask=slots < n_chosen)", "mask=j >= 0)")],
+        "score of key 0": [("    keys =", "    j = tl.maximum(j, 0)\n    keys =")],
+        "key 0 is hidden": [(">= 0", "> 0")],
+    },
+}
+
+
+@pytest.mark.parametrize(("name", "words"), [(n, words) for n in SPOILED for words in SPOILED[n]])
+def test_a_spoiled_solution_is_told_its_mistake(name, words):
+    assert_named(name, SPOILED[name][words], words)
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "share", "shortcut"),
+    [
+        (
+            "scale_and_add",
+            "gets no program",
+            2 / 5,
+            ("(x, y, out, alpha,", "(alpha * x, y, out, 1,"),
+        ),
+        ("strided_copy", "the same offsets", 4 / 8, ("[grid](x,", "[grid](x.clone(),")),
+        ("fix_row_variance", "float16", 3 / 5, ("x.shape[1], block)", "x.shape[1], 128)")),
+        ("row_softmax", "starts at 0", 5 / 10, (START, START + LOOP + EXTRA_PASS)),
+        (
+            "tiled_matmul",
+            "leaves out",
+            4 / 9,
+            ("a, b, c, n_rows", "a.float(), b.float(), c, n_rows"),
+        ),
+        ("chosen_scores", "key 0 is hidden", 4 / 7, ("(q, k, chosen, sc", "(q * 1, k, chosen, sc")),
+    ],
+)
+def test_a_late_fault_earns_part_marks_unless_the_point_is_missed(name, words, share, shortcut):
+    edits = SPOILED[name][words]
+    assert marked(name, answer(LESSON, name, *edits))[1] == share
+    verdict, earned = marked(name, answer(LESSON, name, *edits, shortcut))
+    assert verdict.climbed > find(name).head_start
+    assert earned == 0

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from flashlab.course import kernel_rules
 from flashlab.course.exercise import Answer, Exercise, Rule, Rung, Wrong
+from flashlab.course.mistakes import first_kernels
 from flashlab.course.rules import Arguments
 from flashlab.measure.trace import trace
 
@@ -73,10 +74,11 @@ def _uses_dot(answer: Answer) -> None:
 
 
 def _lists(n_q: int, n_chosen: int, n_k: int = 9, d: int = 16, block: int = 4) -> Arguments:
+    first = min(1, n_k - 1)  # key 0 is a difficulty of its own, and must not come up by chance
     return lambda: (
         torch.randn(n_q, d),
         torch.randn(n_k, d),
-        torch.randint(n_k, (n_q, n_chosen)),
+        torch.randint(first, n_k, (n_q, n_chosen)),
         block,
     )
 
@@ -93,7 +95,7 @@ def _chosen_scores(q: Tensor, k: Tensor, chosen: Tensor, block: int) -> Tensor:
 
 
 _LONG_ROW = _given(_random(1, 128), 16)
-_AS_HALF = kernel_rules.loads_half_precision(_given(lambda: torch.randn(2, 20).half(), 16))
+_AS_HALF = kernel_rules.loads_half_precision(_given(lambda: torch.randn(1, 16).half(), 16))
 _FEW_OF_MANY = _lists(1, 8, n_k=256)
 
 EXERCISES = (
@@ -116,6 +118,8 @@ EXERCISES = (
             ),
         ],
         rules=_rules(16, _vectors(48, 16)),
+        mistakes=first_kernels.SCALE_AND_ADD,
+        tiles={"out": ("block",)},
         hints=(
             "Offsets, load, compute, store. A program's offsets start at its own number times "
             "block, and run on for block lanes.",
@@ -168,8 +172,10 @@ EXERCISES = (
         rules=_rules(
             8,
             _given(_random(1, 4, 8), 2, 4),
-            kernel_rules.reads_in_place(_given(lambda: torch.randn(2, 4, 2).mT, 2, 4)),
+            kernel_rules.reads_in_place(_given(lambda: torch.randn(1, 4, 2).mT, 2, 4)),
         ),
+        mistakes=first_kernels.COPY,
+        tiles={"y": ("block_rows", "block_cols")},
         hints=(
             "Start from the lesson's double_matrix, and get one head working. Allocate y with "
             "x.new_empty(x.shape).",
@@ -186,10 +192,10 @@ EXERCISES = (
         returns=("variance",),
         reference=lambda x, block: x.var(-1, correction=0),
         ladder=[
-            Rung("whole blocks", _given(_random(2, 8, near=1), 4), "The faulty code gets this."),
+            Rung("whole blocks", _given(_random(3, 8, near=1), 4), "The faulty code gets this."),
             Rung(
                 "a short last block",
-                _given(_row(2, 1, 5, 3, 4), 4),
+                _given(lambda: torch.tensor([2.0, 1, 5, 3, 4]) + torch.arange(3)[:, None], 4),
                 "Follow one padded lane through each of the two loops.",
             ),
             Rung(
@@ -200,7 +206,7 @@ EXERCISES = (
             ),
             Rung(
                 "numbers near 1,000",
-                _given(_random(2, 10, near=1000), 4),
+                _given(_random(4, 10, near=1000), 4),
                 "Squares of these have no digits to spare. Subtract the mean before you square.",
             ),
             Rung(
@@ -211,6 +217,8 @@ EXERCISES = (
             ),
         ],
         rules=_rules(16, _LONG_ROW, _AS_HALF),
+        mistakes=first_kernels.VARIANCE,
+        head_start=1,
         hints=(
             "The test tries one length, one layout and one dtype. Change each in turn, with "
             "numbers whose mean is far from 0.",
@@ -256,6 +264,11 @@ EXERCISES = (
                 "Shift by the largest score so far, not by the largest in the block.",
             ),
             Rung(
+                "+100 and -100 in one block",
+                _given(_row(-100, 100, 99, 0), 4),
+                "exp overflows above 88. Which score must you subtract, so that none gets there?",
+            ),
+            Rung(
                 "float16",
                 _given(lambda: _random(2, 20, spread=3)().half(), 16),
                 "Compute in float32, and let the store convert.",
@@ -271,6 +284,7 @@ EXERCISES = (
             ),
             _AS_HALF,
         ),
+        mistakes=first_kernels.SOFTMAX,
         hints=(
             "Give each row one program, with two loops. The first is online_softmax_stats from "
             "lesson 03. The second loads the scores again and stores the weights.",
@@ -323,12 +337,12 @@ EXERCISES = (
         rules=_rules(
             16 * 16,
             _factors(32, 32, 32),
-            kernel_rules.reads_in_place(
-                lambda: (torch.randn(3, 5).T, torch.randn(4, 3).T, 16, 16, 16)
-            ),
+            kernel_rules.reads_in_place(lambda: (*torch.randn(2, 16, 16).mT, 16, 16, 16)),
             _uses_dot,
-            kernel_rules.loads_half_precision(_cancelling),
+            kernel_rules.loads_half_precision(lambda: (*torch.randn(2, 16, 16).half(), 16, 16, 16)),
         ),
+        mistakes=first_kernels.MATMUL,
+        tiles={"c": ("block_rows", "block_cols")},
         hints=(
             "The grid is that of double_matrix, over c. Each program starts a float32 acc of "
             "zeros, loops over the inner dimension, and stores acc once at the end.",
@@ -361,6 +375,7 @@ EXERCISES = (
                 _lists_with_gaps,
                 "Such an entry needs no key, but it does need a score. Key 0 is a real key.",
             ),
+            Rung("a single key", _lists(2, 3, n_k=1)),
         ],
         rules=_rules(
             4 * 16,
@@ -368,6 +383,7 @@ EXERCISES = (
             # A quarter of k: several times what the chosen keys and everything else come to.
             kernel_rules.traffic_under(64 * 16 * 4, _FEW_OF_MANY, "Load only the chosen keys."),
         ),
+        mistakes=first_kernels.GATHER,
         hints=(
             "Look at the lesson's load_tile. Nothing in it needs `rows` to be consecutive, or to "
             "come from tl.arange.",
