@@ -1,5 +1,6 @@
 """`flashlab grade`. It imports the grader only when run, since that needs the course's extras."""
 
+import io
 import math
 import os
 import signal
@@ -123,7 +124,9 @@ def grade(
             students, not_reached, settings
         )  # before a closed pipe can stop it
 
-    console = Console(highlight=False, soft_wrap=False)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a letter of some name
+        sys.stdout.reconfigure(errors="replace")
+    console = Console(highlight=False)
     if len(students) != 1 or not_reached:
         shown = terminal.of_a_class(students)
     else:

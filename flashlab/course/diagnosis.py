@@ -103,11 +103,12 @@ def _agreement(exercise: Exercise, mistake: Mistake, rung: Rung, results: Result
 
 
 def _telling(rung: Rung, got: Any, right: Any) -> bool:
-    """Whether a wrong result is a fingerprint. Many faults give NaN, zeros or one small number."""
+    """Whether a wrong result is a fingerprint. Many faults give NaN, zeros or one round number."""
     if not isinstance(got, Tensor) or not isinstance(right, Tensor) or got.shape != right.shape:
         return False
     wrong = got.cpu()[compare.errors(got, right, compare.precision(rung.arguments())) != 0]
-    return bool((wrong.isfinite() & (wrong != 0)).sum() > 2)
+    wrong = wrong[wrong.isfinite() & (wrong != 0)].double()
+    return len(wrong) > 2 or bool(((16 * wrong).frac() != 0).any())
 
 
 def _has_numbers(results: Results) -> bool:

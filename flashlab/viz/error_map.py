@@ -46,7 +46,6 @@ def _draw(ax: Axes, kinds: np.ndarray, blocks: tuple[int, ...]) -> None:
         axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     if kinds.shape[1] == 1:
         ax.set_xticks([])
-        ax.set_box_aspect(3)
     else:
         ax.set_xlabel("column" + "".join(f", in blocks of {block}" for block in blocks[1:]))
 

@@ -16,6 +16,7 @@ import torch
 
 from flashlab.course import catalogue
 from flashlab.course.exercise import Answer, Exercise
+from flashlab.course.grading import cell_log
 from flashlab.course.grading.tame import tame
 from flashlab.course.judge import Verdict, judge
 from flashlab.course.marks import share_earned
@@ -23,7 +24,7 @@ from flashlab.kernels import runtime, worker
 from flashlab.kernels.compile import compile_for
 from flashlab.measure.trace import trace
 
-RECORDS, CELL_LOG, WORK = "records.jsonl", "cells.log", "work"
+RECORDS, WORK = "records.jsonl", "work"
 _LONGEST = 4_000  # characters in a message
 _MOST_ERRORS = 200
 
@@ -91,7 +92,7 @@ def _compile_our_own() -> None:
 
 
 def _note(error: BaseException) -> None:
-    running = int((_folder / CELL_LOG).read_text().split()[-1])
+    running = int((_folder / cell_log.LOG).read_text().split()[-1])
     _record(cell=running, error=_brief(error)[:300], exited=isinstance(error, SystemExit))
 
 

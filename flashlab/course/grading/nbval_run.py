@@ -72,10 +72,11 @@ def run(
                 _command(folder),
                 cwd=folder,
                 env=_environment(folder),
-                stdin=subprocess.PIPE,
+                stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,  # so that Ctrl-C reaches the grader alone
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # on Windows too
             ) as process,
         ):
             meter = Meter(process.pid)
@@ -192,6 +193,7 @@ def _environment(folder: Path) -> dict[str, str]:
         **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
         **dict.fromkeys(("PIP_NO_INDEX", "PIP_DRY_RUN", "UV_OFFLINE", "CONDA_DRY_RUN"), "1"),
         _MARKER: str(folder),
+        cell_log.GRADER: str(os.getpid()),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, filter(None, paths))),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "CUDA_VISIBLE_DEVICES": "",

@@ -113,6 +113,8 @@ def _json(data: bytes) -> Any:
 
 
 def _cell(number: int, cell: dict[str, Any]) -> Cell:
+    if cell["cell_type"] not in ("code", "markdown", "raw", "heading"):
+        raise Unreadable(f"is damaged: cell {number} is of type {cell['cell_type']!a:.40}")
     source = "".join(cell.get("source") or cell.get("input") or "")
     source = re.sub(r"\r\n?", "\n", source).encode(errors="replace").decode()
     marks = (cell.get("metadata") or {}).get("nbgrader") or {}
@@ -131,4 +133,5 @@ def _written(question: str, cells: Sequence[Cell]) -> Written:
     answer = "\n\n".join(cell.source for cell in cells).replace("YOUR ANSWER HERE", "").strip()
     if len(answer) > _LONGEST_WRITTEN:
         answer = f"{answer[:_LONGEST_WRITTEN]}\n[The rest is in the notebook.]"
+    question = re.sub(r"^#+ |^[*_](?=Written)|(?<=person)[*_]$", "", question, flags=re.M)
     return Written(printable(question[:_LONGEST_WRITTEN]), printable(answer))

@@ -9,7 +9,7 @@ import os
 import sys
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 from unittest.mock import MagicMock
 
@@ -57,6 +57,7 @@ def _silence(shell: Any) -> None:
         os.dup2(nowhere.fileno(), descriptor)
     shell.display_pub.publish = shell.display_pub.clear_output = shell.showtraceback = _nothing
     shell.ast_node_interactivity = "none"
+    shell._tee = lambda channel: nullcontext()  # IPython 9 keeps its own copy of what is printed
 
 
 def _refuse_commands(shell: Any) -> None:

@@ -192,6 +192,7 @@ def test_a_zip_entry_cannot_climb_out(tmp_path):
         ({FILE: b"def merge(): ..."}, "is plain text"),
         ({FILE: b'{"cells": "\xe9"}'}, "is not Unicode text"),
         ({FILE: b"[1, 2]"}, "does not hold a notebook's cells"),
+        ({FILE: b'{"cells": [{"cell_type": "Code"}]}'}, "cell 1 is of type 'Code'"),
         ({FILE: b'{"cells": [3]}'}, "does not hold a notebook's cells"),
         ({FILE: b'{"a":' * 100_000}, "is cut short or damaged"),
         ({"hw.zip": zipped({FILE: A})[:500]}, "hw.zip cannot be read"),
