@@ -1,17 +1,19 @@
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import flashlab
 from flashlab.algorithms import backward
-from flashlab.algorithms.forward import tiled_forward
-from tests.course.helpers import answer
+from flashlab.course.attempt import try_rung
+from flashlab.course.catalogue import find
+from flashlab.course.mistakes import backward_variants
+from flashlab.course.mistakes.backward import Backward
+from flashlab.course.mistakes.cross_entropy import CrossEntropy
+from tests.course.helpers import answer, assert_named, marked
 
 LESSON = "05_recomputed_backward"
-
-
-def blocks_of(n, block):
-    return [slice(start, start + block) for start in range(0, n, block)]
 
 
 def naive_backward(q, k, v, o, lse, do, *blocks):
@@ -32,86 +34,25 @@ def builtin_backward(q, k, v, o, lse, do, *blocks):
     return torch.autograd.grad(scaled_dot_product_attention(*inputs), inputs, do)
 
 
-def two_loops_by_einsum(q, k, v, o, lse, do, block_q, block_k):
-    """One loop for dq and one for dk and dv, with transposed tiles, as the kernels have."""
-    scale, delta = q.shape[-1] ** -0.5, torch.einsum("...d,...d->...", o, do)
-    rows, columns = blocks_of(q.shape[-2], block_q), blocks_of(k.shape[-2], block_k)
-
-    def p(i, j):
-        scores = torch.einsum("...jd,...id->...ji", k[..., j, :], q[..., i, :])
-        return scores.mul_(scale).sub_(lse[..., None, i]).exp_()
-
-    def ds(i, j):
-        return p(i, j) * (v[..., j, :] @ do[..., i, :].mT - delta[..., None, i]) * scale
-
-    dq = [sum(ds(i, j).mT @ k[..., j, :] for j in columns) for i in rows]
-    dk = [sum(ds(i, j) @ q[..., i, :] for i in rows) for j in columns]
-    dv = [sum(p(i, j) @ do[..., i, :] for i in rows) for j in columns]
-    return [torch.cat(blocks, -2) for blocks in (dq, dk, dv)]
-
-
-def head_by_head(q, k, v, o, lse, do, block_q, block_k):
-    heads = [x.reshape(-1, *x.shape[q.ndim - 2 :]) for x in (q, k, v, o, lse, do)]
-    found = [two_loops_by_einsum(*head, block_q, block_k) for head in zip(*heads, strict=True)]
-    gradients = zip(zip(*found, strict=True), (q, k, v), strict=True)
-    return [torch.stack(parts).reshape(x.shape) for parts, x in gradients]
-
-
-def dq_in_two_passes(q, k, v, lse, do, block_q, block_k):
-    o = torch.zeros_like(do)
-    for i in blocks_of(q.shape[-2], block_q):
-        for j in blocks_of(k.shape[-2], block_k):
-            scores = q[..., i, :] @ k[..., j, :].mT * q.shape[-1] ** -0.5
-            o[..., i, :] += (scores - lse[..., i, None]).exp() @ v[..., j, :]
-    return two_loops_by_einsum(q, k, v, o, lse, do, block_q, block_k)[0]
-
-
-def dq_after_a_forward_pass(q, k, v, lse, do, *blocks):
-    return two_loops_by_einsum(q, k, v, *tiled_forward(q, k, v, *blocks), do, *blocks)[0]
-
-
-def targets_after_the_loop(h, w, targets, lse, block_q, block_k):
-    dh, dw = -w[targets], torch.zeros_like(w).index_add_(0, targets, -h)
-    for j in blocks_of(len(w), block_k):
-        for i in blocks_of(len(h), block_q):
-            p = (h[i] @ w[j].T - lse[i, None]).exp()
-            dh[i] += p @ w[j]
-            dw[j] += p.T @ h[i]
-    return dh, dw
-
-
 def by_jacobian(p, dp):
     return (dp[..., None, :] @ (p.diag_embed() - p[..., None] * p[..., None, :]))[..., 0, :]
 
 
-def naive_cross_entropy(h, w, targets, *_):
-    dz = (h @ w.T).softmax(-1) - torch.nn.functional.one_hot(targets, len(w))
+def naive_dq(q, k, v, lse, do, *blocks):
+    return naive_backward(q, k, v, None, lse, do)[0]
+
+
+def unshifted(logits, dim):
+    return logits.exp() / logits.exp().sum(dim, keepdim=True)
+
+
+def naive_cross_entropy(h, w, targets, *_, softmax=torch.softmax):
+    dz = softmax(h @ w.T, -1) - torch.nn.functional.one_hot(targets, len(w))
     return dz @ w, dz.T @ h
-
-
-@pytest.mark.parametrize(
-    ("name", "fn"),
-    [
-        ("tiled_backward", two_loops_by_einsum),
-        ("tiled_backward", head_by_head),
-        ("fix_query_gradient", dq_in_two_passes),
-        ("fix_query_gradient", dq_after_a_forward_pass),
-        ("cross_entropy_backward", targets_after_the_loop),
-    ],
-)
-def test_other_right_answers_pass(name, fn, capsys):
-    flashlab.check(fn, name)
-    assert "passed" in capsys.readouterr().out
 
 
 SAVE = "ctx.save_for_backward(q, k, v, o, lse)"
 V_FROM_CTX = "*ctx.saved_tensors[:2], ctx.v, *ctx.saved_tensors[2:]"
-
-
-def test_a_function_may_save_copies(capsys):
-    copies = "ctx.save_for_backward(*(x.clone() for x in (q, k, v, o, lse)))"
-    flashlab.check(answer(LESSON, "TiledAttention", (SAVE, copies)))
-    assert "passed" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -122,13 +63,9 @@ def test_a_function_may_save_copies(capsys):
         ("tiled_backward", naive_backward, "never made"),
         ("tiled_backward", builtin_backward, "calls torch's"),
         ("tiled_backward", backward.tiled_backward, "calls flashlab's"),
-        (
-            "fix_query_gradient",
-            lambda q, k, v, lse, do, *_: naive_backward(q, k, v, None, lse, do)[0],
-            "never made",
-        ),
+        ("fix_query_gradient", naive_dq, "never made"),
         ("backward_with_lse", naive_with_lse, "never made"),
-        ("cross_entropy_backward", naive_cross_entropy, "48 tokens .* 160 words .* never made"),
+        ("cross_entropy_backward", naive_cross_entropy, " tokens .* words .* never made"),
     ],
 )
 def test_right_values_that_miss_the_point_fail(name, fn, message):
@@ -149,7 +86,7 @@ def test_right_values_that_miss_the_point_fail(name, fn, message):
             "When v is changed in place",
         ),
         ([("return o", "return 2 * o")], "This is the forward pass"),
-        ([("dq, dk, dv, None", "dk, dq, dv, None")], "forward pass is right on all 11 cases"),
+        ([("dq, dk, dv, None", "dk, dq, dv, None")], r"forward pass is right on all \d+ cases"),
         (
             [
                 (
@@ -171,50 +108,201 @@ def test_a_faulty_function_is_told_why(edits, message):
 
 def test_the_bug_hunt_starts_from_code_with_two_faults():
     faulty = answer(LESSON, "fix_query_gradient").__globals__["query_gradient"]
-    with pytest.raises(flashlab.CheckFailed, match="wrong with one tile"):
-        flashlab.check(faulty, "fix_query_gradient")
-    with pytest.raises(flashlab.CheckFailed, match="wrong with two blocks of keys"):
-        flashlab.check(lambda q, *x: faulty(q, *x) * q.shape[-1] ** -0.5, "fix_query_gradient")
-
-
-PER_TILE = "(p * (do_tile @ v_tile.mT)).sum(-1, keepdim=True)"
+    verdict, share = marked("fix_query_gradient", faulty)
+    assert "a constant factor is missing" in verdict.message
+    assert "scale" not in verdict.message
+    assert share == 0
+    verdict, share = marked("fix_query_gradient", lambda q, *x: faulty(q, *x) / q.shape[-1] ** 0.5)
+    assert "wrong with two blocks of keys" in verdict.message
+    assert "a sum that belongs to a whole row" in verdict.message
+    assert 0 < share < 0.25
 
 
 @pytest.mark.parametrize(
-    ("name", "edit", "rung"),
+    ("name", "model"),
     [
-        ("softmax_backward", ("(dp - delta)", "(1 - p) * dp"), "one row"),
-        ("softmax_backward", (", keepdim=True", ""), "a square matrix"),
-        ("tiled_backward", ("dk * scale", "dk"), "one tile"),
-        ("tiled_backward", ("+= p.mT", "= p.mT"), "two blocks of queries"),
-        ("tiled_backward", ("delta[..., rows, None]", PER_TILE), "two blocks of keys"),
-        (
-            "tiled_backward",
-            (" - lse[..., rows, None]).exp()", ").exp() / lse[..., rows, None].exp()"),
-            r"scores near \+120",
-        ),
-        ("backward_with_lse", ("- dlse", "+ dlse"), "one tile"),
-        ("cross_entropy_backward", ("words[cols]", "words[cols] - j"), "two blocks of words"),
-        ("cross_entropy_backward", ("dw[cols] +=", "dw[cols] ="), "two blocks of tokens"),
+        ("softmax_backward", partial(backward_variants.ds_alone, Backward())),
+        ("tiled_backward", Backward()),
+        ("TiledAttention", backward_variants.Wiring()),
+        ("fix_query_gradient", partial(backward_variants.dq_alone, Backward())),
+        ("backward_with_lse", partial(backward_variants.with_dlse, Backward())),
+        ("cross_entropy_backward", CrossEntropy()),
     ],
 )
-def test_usual_mistakes_fail_on_the_rung_that_explains_them(name, edit, rung):
-    with pytest.raises(flashlab.CheckFailed, match=f"wrong with {rung}"):
-        flashlab.check(answer(LESSON, name, edit))
+def test_the_model_of_the_mistakes_is_right_until_it_is_varied(name, model):
+    for rung in find(name).ladder:
+        try_rung(find(name), rung, model)
+
+
+DELTA, LESS_LSE = "delta[..., rows, None]", " - lse[..., rows, None]).exp()"
+PER_TILE = DELTA, "(p * (do_tile @ v_tile.mT)).sum(-1, keepdim=True)"
+APART = LESS_LSE, ").exp() / lse[..., rows, None].exp()"
+NO_DLSE = " - dlse", ""
+SAVED = "*ctx.saved_tensors, do"
+TARGETS_AFTER = [
+    ("p - is_target.to(p.dtype)", "p"),
+    ("return dh, dw", "dw[targets] -= h; return dh - w[targets], dw"),
+]
+RUNNING_DELTA = [
+    ("first + p_dp @", "first + (p_dp - p * (delta + p_dp.sum(-1, keepdim=True))) @"),
+    (" - delta * mean_key", ""),
+]
+
+
+def added_to_ds(term):
+    return [NO_DLSE, (f"{DELTA})", f"{DELTA}) + {term}")]
+
+
+# For each exercise: words from a mistake's name, and the edits with which a learner makes it.
+SPOILED = {
+    "softmax_backward": {
+        "never subtracted": [("(dp - delta)", "dp")],
+        "diagonal of the Jacobian": [("(dp - delta)", "(1 - p) * dp")],
+        "after the multiplication": [("(dp - delta)", "dp - delta")],
+        "from a column of dp": [(", keepdim=True", "")],
+        "the plain mean": [("(p * dp).sum", "dp.mean")],
+        "all the rows together": [("-1, keepdim=True", "")],
+    },
+    "tiled_backward": {
+        "rebuilt without the scale": [("mT * scale", "mT")],
+        "softmax of one tile": [(LESS_LSE, ").softmax(-1)")],
+        "from a column of scores": [("lse[..., rows, None]", "lse[..., rows]")],
+        "as if it were in base 2": [(LESS_LSE, " * 1.442695 - lse[..., rows, None]).exp2()")],
+        "go through exp alone": [APART],
+        "from a column of dp": [(DELTA, "delta[..., rows]")],
+        "over one tile instead of the whole row": [PER_TILE],
+        "left out of both dq and dk": [("dq * scale, dk * scale", "dq, dk")],
+        "left out of dq": [("dq * scale", "dq")],
+        "left out of dk": [("dk * scale", "dk")],
+        "dq gets the scale twice": [("ds @ k_tile", "ds @ k_tile * scale")],
+        "dk gets the scale twice": [
+            ("= q[..., rows, :]", "= q[..., rows, :] * scale"),
+            ("mT * scale", "mT"),
+        ],
+        "dv is multiplied": [("scale, dv", "scale, dv * scale")],
+        "for dk lacks a transpose": [("ds.mT", "ds")],
+        "for dv lacks a transpose": [("p.mT", "p")],
+        "overwrites dq": [("+= ds @", "= ds @")],
+        "overwrites dk": [("+=", "=")],
+        "overwrites dv": [("+= p.mT", "= p.mT")],
+        "a short last block": [
+            ("k.shape[-2],", "k.shape[-2] // block_k * block_k,"),
+            ("q.shape[-2],", "q.shape[-2] // block_q * block_q,"),
+        ],
+    },
+    "TiledAttention": {
+        "not in the order": [("dq, dk, dv, None", "dv, dk, dq, None")],
+        "k and v change places": [("backward(q, k, v,", "backward(q, v, k,")],
+        "o for do": [(SAVED, "*ctx.saved_tensors[:3], do, *ctx.saved_tensors[:2:-1]")],
+        "replaced by ones": [(SAVED, "*ctx.saved_tensors, torch.ones_like(do)")],
+    },
+    "fix_query_gradient": {
+        "a constant factor is missing": [("mean_key) * scale", "mean_key)")],
+        "still a running total": RUNNING_DELTA,
+        "rebuilt without the scale": [("rows, :] * scale", "rows, :]")],
+    },
+    "backward_with_lse": {
+        "dlse is never used": [NO_DLSE],
+        "the wrong sign": [("- dlse", "+ dlse")],
+        "gets all of dlse": added_to_ds("dlse[..., rows, None]"),
+        "dlse goes to a column": added_to_ds("p * dlse[..., rows]"),
+        "over one tile instead of the whole row": [
+            (DELTA, f"{PER_TILE[1]} + dlse[..., rows, None]")
+        ],
+        "left out of both dq and dk": [("_tile * scale", "_tile")],
+    },
+    "cross_entropy_backward": {
+        "only the loss's lse term": TARGETS_AFTER[:1],
+        "the wrong sign": [("p - is_target.to(p.dtype)", "is_target.float() - p")],
+        "the mean over the tokens": [("return dh, dw", "return dh / len(h), dw / len(h)")],
+        "attention's scale": [
+            ("p - is_target.to(p.dtype)", "(p - 1 * is_target) / w.shape[1] ** 0.5")
+        ],
+        "from a column of logits": [("lse[rows, None]", "lse[rows]")],
+        "the target of several tokens": TARGETS_AFTER,
+        "overwrites dw": [("dw[cols] +=", "dw[cols] =")],
+        "overwrites dh": [("dh[rows] +=", "dh[rows] =")],
+        "start from 0 in every tile": [("words[cols]", "words[cols] - j")],
+        "softmax of one tile": [(" - lse[rows, None]).exp()", ").softmax(-1)")],
+        "go through exp alone": [(" - lse[rows, None]).exp()", ").exp() / lse[rows, None].exp()")],
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [(name, words) for name, each in SPOILED.items() for words in each]
+)
+def test_a_spoiled_solution_is_told_its_mistake(name, words):
+    assert_named(name, SPOILED[name][words], words)
 
 
 def test_a_repeated_target_is_named_before_any_second_tile():
-    edits = ("p - is_target.to(p.dtype)", "p"), ("return", "dw[targets] -= h; return")
-    fn = answer(LESSON, "cross_entropy_backward", *edits, ("dh, dw\n", "dh - w[targets], dw\n"))
     with pytest.raises(flashlab.CheckFailed, match="one tile, wrong with two tokens that share"):
-        flashlab.check(fn)
+        flashlab.check(answer(LESSON, "cross_entropy_backward", *TARGETS_AFTER))
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("softmax_backward", (", keepdim=True", "")),
+        ("tiled_backward", APART),
+        ("TiledAttention", ("dk, dv, None", "dk, dv[..., :4, :], None")),
+        ("fix_query_gradient", APART),
+        ("backward_with_lse", ("- dlse", "+ dlse")),
+        ("cross_entropy_backward", ("words[cols]", "words[cols] - j")),
+    ],
+)
+def test_an_honest_answer_that_is_partly_right_earns_part_marks(name, edit):
+    assert 0 < marked(name, answer(LESSON, name, edit))[1] < 1
+
+
+class KeepsItsWeights(torch.autograd.Function):
+    """It also takes d_v for d."""
+
+    @staticmethod
+    def forward(ctx, q, k, v, *blocks):
+        p = (q @ k.mT * v.shape[-1] ** -0.5).softmax(-1)
+        ctx.save_for_backward(q, k, v, p)
+        return p @ v
+
+    @staticmethod
+    def backward(ctx, do):
+        return *naive_backward(*ctx.saved_tensors, None, do), None, None
+
+
+def without_batches(fn):
+    return lambda first, *rest: fn(first, *rest) if first.ndim < 3 else None
+
+
+@pytest.mark.parametrize(
+    ("name", "fn"),
+    [
+        ("softmax_backward", without_batches(by_jacobian)),
+        ("tiled_backward", without_batches(naive_backward)),
+        ("TiledAttention", KeepsItsWeights),
+        ("fix_query_gradient", without_batches(naive_dq)),
+        ("backward_with_lse", without_batches(naive_with_lse)),
+        ("cross_entropy_backward", lambda *x: naive_cross_entropy(*x, softmax=unshifted)),
+    ],
+)
+def test_an_answer_that_misses_the_point_earns_nothing_for_its_early_rungs(name, fn):
+    verdict, share = marked(name, fn)
+    assert verdict.climbed > 0
+    assert share == 0
+
+
+def test_the_map_of_a_wrong_dw_is_cut_into_blocks_of_words():
+    edit = "dw[cols] +=", "dw[cols] += (j < 8) *"
+    verdict, _ = marked("cross_entropy_backward", answer(LESSON, "cross_entropy_backward", edit))
+    assert (verdict.error_map.name, verdict.error_map.blocks) == ("dw", (4,))
+    assert verdict.error_map.errors.any(-1).tolist() == [False] * 8 + [True] * 4
 
 
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
         (("dq[..., rows, :] +=", "dq[..., :block_q, :] +="), "rows of its own in dq"),
-        (("+= p.mT", "= p.mT"), "a share in each key's gradients"),
+        (("+= p.mT", "+= (i == 0) * p.mT"), "a share in each key's gradients"),
     ],
 )
 def test_advice_follows_the_gradient_that_is_wrong(edit, message):

@@ -1,68 +1,27 @@
+import importlib
+from functools import partial
+
 import pytest
 import torch
 
 import flashlab
+from flashlab.course.attempt import try_rung
+from flashlab.course.catalogue import find
 from flashlab.course.last_run import first_steps
-from tests.course.helpers import answer
+from flashlab.course.mistakes import backward_kernels
+from flashlab.course.mistakes.backward import BothPasses
+from tests.course.helpers import answer, assert_named, marked
 from tests.course.kernel_helpers import (
     assert_fails_first_at,
     assert_misses_the_point,
     edited,
     verdict,
-    written,
 )
 
 pytestmark = pytest.mark.triton
 
 LESSON, CAPSTONE = "09_triton_backward", "MyTritonAttention"
 
-# Transposed tiles, base 2, a loop that starts between blocks, and dq by atomics.
-ONE_KERNEL = """
-@triton.jit
-def dot(a, b):
-    return tl.dot(a, b, input_precision="ieee")
-
-@triton.jit
-def fused(Q, K, V, L, DO, DELTA, DQ, DK, DV, n_q, n_k, reach, scale, D: tl.constexpr,
-          BQ: tl.constexpr, BK: tl.constexpr, WITH_DQ: tl.constexpr):
-    h, j, f = tl.program_id(0), tl.program_id(1) * BK, tl.arange(0, D)[None, :]
-    c = (j + tl.arange(0, BK))[:, None]
-    kv = (h * n_k + c) * D + f
-    k, v = tl.load(K + kv, c < n_k, 0.0), tl.load(V + kv, c < n_k, 0.0)
-    dk, dv = tl.zeros([BK, D], tl.float32), tl.zeros([BK, D], tl.float32)
-    for i in range(tl.maximum(0, j - reach), n_q, BQ):
-        r = i + tl.arange(0, BQ)
-        at, real = (h * n_q + r)[:, None] * D + f, r[:, None] < n_q
-        q, do = tl.load(Q + at, real, 0.0), tl.load(DO + at, real, 0.0)
-        lse = tl.load(L + h * n_q + r, r < n_q, float("inf"))[None, :]
-        delta = tl.load(DELTA + h * n_q + r, r < n_q, 0.0)[None, :]
-        p = tl.exp2((dot(k, q.T) * scale - lse) * 1.4426950408889634)
-        p = tl.where((c < n_k) & (c <= r[None, :] + reach), p, 0.0)
-        ds = (p * (dot(v, do.T) - delta) * scale).to(q.dtype)
-        dv, dk = dv + dot(p.to(q.dtype), do), dk + dot(ds, q)
-        if WITH_DQ:
-            tl.atomic_add(DQ + at, dot(ds.T, k), real)
-    tl.store(DK + kv, dk, c < n_k)
-    tl.store(DV + kv, dv, c < n_k)
-
-def gradients(q, k, v, lse, do, delta, causal, block_q, block_k, with_dq=True):
-    (b, h, n_q, d), n_k = q.shape, k.shape[2]
-    dq, dk, dv = torch.zeros(q.shape), torch.zeros(k.shape), torch.zeros(k.shape)
-    fused[b * h, triton.cdiv(n_k, block_k)](
-        *(x.contiguous() for x in (q, k, v, lse, do, delta)), dq, dk, dv, n_q, n_k,
-        n_k - n_q if causal else n_k, d**-0.5, d, block_q, block_k, with_dq)
-    return tuple(x.to(q.dtype) for x in (dq, dk, dv))
-
-def dk_dv(*arguments):
-    return gradients(*arguments, with_dq=False)[1:]
-
-def dq(*arguments):
-    return gradients(*arguments)[0]
-"""
-TWO_LAUNCHES = """\
-        my_dq[ctx.by_queries](q, k, v, o, lse, do, delta, dq, *ctx.sizes)    # it also writes delta
-        my_dk_dv[ctx.by_keys](q, k, v, lse, do, delta, dk, dv, *ctx.sizes)
-"""
 SHARES = "store_tile(shares_ptr + split * n_q * d, rows, n_q, d, share)"
 ADD = (
     "tl.atomic_add(shares_ptr + rows[:, None] * d + tl.arange(0, d)[None, :], share, "
@@ -71,28 +30,22 @@ ADD = (
 ONE_BUFFER = ("q.new_empty(splits, n_q, d)", "q.new_zeros(1, n_q, d)")
 
 
-def with_atomics(*edits):
-    """A capstone of FlashAttention-2's design, which leaves delta to PyTorch."""
-    launch = (
-        "        delta = (do.float() * o).sum(-1)\n"
-        "        dq, dk, dv = gradients(q, k, v, lse, do, delta, *ctx.sizes[-3:])\n"
-    )
-    return edited(CAPSTONE, (TWO_LAUNCHES, launch), ("class My", f"{ONE_KERNEL}\nclass My"), *edits)
+def other_answers():
+    """Imported late, since it needs Triton."""
+    return importlib.import_module("tests.course.other_answers.triton_backward")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "make"),
+    ("name", "edits"),
     [
-        ("triton_dk_dv", lambda: written(ONE_KERNEL, "dk_dv")),
-        ("triton_dk_dv", lambda: edited("triton_dk_dv", (" // block_q * block_q", ""))),
-        ("triton_dq", lambda: edited("triton_dq", ("tl.minimum(i + block_q, n_q)", "i + block_q"))),
-        ("fix_split_dq", lambda: edited("fix_split_dq", ONE_BUFFER, (SHARES, ADD))),
-        (CAPSTONE, with_atomics),
+        ("triton_dk_dv", [(" // block_q * block_q", "")]),
+        ("triton_dq", [("tl.minimum(i + block_q, n_q)", "i + block_q")]),
+        ("fix_split_dq", [ONE_BUFFER, (SHARES, ADD)]),
     ],
 )
-def test_other_styles_pass(name, make):
-    result = verdict(name, make())
+def test_the_variations_that_the_solutions_mention_pass(name, edits):
+    result = verdict(name, edited(name, *edits))
     assert result.status == "passed", result.message
 
 
@@ -146,7 +99,7 @@ def test_work_that_is_not_its_own_kernels_fails(name, fn):
     assert "misses the point" in verdict(name, fn).message
 
 
-def test_the_hunted_code_and_its_obvious_repairs_all_race():
+def test_the_hunted_code_and_its_obvious_repairs_all_race_and_earn_nothing():
     hunted = edited("fix_split_dq").__globals__["split_dq"]
     store = SHARES.replace(" + split * n_q * d", "")
     first_stores = f"if split == 0:\n        {store}\n    else:\n        {ADD}"
@@ -155,12 +108,198 @@ def test_the_hunted_code_and_its_obvious_repairs_all_race():
         edited("fix_split_dq", ONE_BUFFER, (SHARES, x)) for x in (first_stores, first_zeroes)
     )
     for fn in (hunted, *repairs):
-        message = verdict("fix_split_dq", fn).message
-        assert "right with one split, wrong with two splits" in message
-        assert "has a race" in message
+        result, share = marked("fix_split_dq", fn)
+        assert "right with one split, wrong with two splits" in result.message
+        assert "has a race" in result.message
+        assert (result.mistakes, share) == ((), 0)
+    assert "at: store_tile(dq_ptr, rows, n_q, d, share)" in verdict("fix_split_dq", hunted).message
 
 
-MASK = "p = tl.where(visible(rows, cols, n_q, n_k, causal), p, 0.0)"
+def test_programs_that_load_add_and_store_the_same_dq_rows_are_shown_their_line():
+    line = "put(dq_ptr, rows, n_q, d, get(dq_ptr, rows, n_q, d) + times(ds, k_tile) * scale)"
+    fn = edited(
+        CAPSTONE,
+        ("my_dk_dv[", "dq.zero_()\n        my_dk_dv["),
+        ("delta, dk, dv, *", "delta, dq, dk, dv, *"),
+        ("delta_ptr, dk_ptr", "delta_ptr, dq_ptr, dk_ptr"),
+        (
+            "dv += ",
+            f"ds = p * (times(do_tile, v_tile.T) - delta[:, None])\n        {line}\n        dv += ",
+        ),
+    )
+    result = verdict(CAPSTONE, fn, rungs=["two blocks of queries", "two blocks of keys"])
+    assert "right with two blocks of queries, wrong with two blocks of keys" in result.message
+    assert "my_dk_dv has a race" in result.message
+    assert "at: tl.store(x_ptr + offsets, tile" in result.message  # in the learner's own `put`
+    assert result.mistakes == ()
+
+
+def kernels(*arguments):
+    return backward_kernels.Addressed(padded=True).from_delta(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("triton_delta", backward_kernels.Delta()),
+        ("triton_dk_dv", lambda *x: kernels(*x)[1:]),
+        ("triton_dq", lambda *x: kernels(*x)[0]),
+        ("fix_split_dq", backward_kernels.Split()),
+        ("triton_dbias", backward_kernels.BiasGradient()),
+        (CAPSTONE, BothPasses(backward=backward_kernels.Addressed(padded=True))),
+    ],
+)
+def test_the_model_of_the_mistakes_is_right_until_it_is_varied(name, model):
+    for rung in find(name).ladder:
+        try_rung(find(name), rung, model)
+
+
+SEEN = "visible(rows, cols, n_q, n_k, causal)"
+MASK = f"p = tl.where({SEEN}, p, 0.0)"
+STOP = "stop = tl.minimum(i + block_q, n_q) + (n_k - n_q)"
+FIRST = "j - (n_k - n_q)"
+SCORES = 'tl.dot(q_tile, k_tile.T, input_precision="ieee") * scale'
+DP = 'tl.dot(do_tile, v_tile.T, input_precision="ieee")'
+PRODUCTS = "do_tile.to(tl.float32) * o_tile.to(tl.float32)"
+CONTIGUOUS = "q, k, v, lse, do, delta = (x.contiguous() for x in (q, k, v, lse, do, delta))"
+MY_DP, MY_P = "times(do_tile, v_tile.T)", "p = shifted_exp(scores, lse[:, None])"
+MY_TRIANGLE = (
+    "masked_scores(q_tile, k_tile, rows - i * causal, cols - j * causal, n_q, n_k, scale, causal)"
+)
+NOT_CAUSAL = "p = tl.where(visible(rows, cols, n_q, n_k, False), p, 0.0)"
+
+
+def per_tile(dp):
+    return [("delta[:, None]", f"tl.sum(p * {dp}, 1)[:, None]")]
+
+
+def masked_by(condition):
+    return [
+        (MASK, f"{NOT_CAUSAL}\n        if causal:\n            p = tl.where({condition}, p, 0.0)")
+    ]
+
+
+def scores_masked_with(value):
+    return [(SCORES, f"tl.where({SEEN}, {SCORES}, {value})"), (MASK, NOT_CAUSAL)]
+
+
+TRIANGLE = masked_by("(cols - j)[None, :] <= (rows - i)[:, None]")
+
+# For each exercise: words from a mistake's name, and the edits with which a learner makes it.
+EARLY = {
+    "triton_delta": {
+        "down its columns": [("float32), 1)", "float32), 0)")],
+        "to one number": [("float32), 1)", "float32))")],
+        "multiplied as matrices": [(PRODUCTS, 'tl.dot(do_tile, o_tile.T, input_precision="ieee")')],
+        "loads the first block": [("_ptr, rows, n", "_ptr, tl.arange(0, block_q), n")],
+        "formed in float16": [(PRODUCTS, "(do_tile * o_tile).to(tl.float32)")],
+    },
+    "triton_dk_dv": {
+        "left out of dk": [("dk * scale", "dk")],
+        "for dv lacks a transpose": [("dtype).T, do_tile", "dtype), do_tile")],
+        "overwrites dv": [("dv += ", "dv = ")],
+        "over one tile instead of the whole row": per_tile(DP),
+    },
+    "triton_dq": {
+        "left out of dq": [("dq * scale", "dq")],
+        "the scores lacks a transpose": [("k_tile.T", "k_tile")],
+        "for dp lacks a transpose": [("v_tile.T", "v_tile")],
+        "as if it were in base 2": [("d**-0.5", "d**-0.5 * 1.442695"), ("tl.exp(", "tl.exp2(")],
+        "there for exp2 alone": [
+            ("d**-0.5", "d**-0.5 * 1.442695"),
+            ("tl.exp(", "tl.exp2("),
+            ("- lse", "- 1.442695 * lse"),
+        ],
+        "over one tile instead of the whole row": per_tile(DP),
+    },
+    "fix_split_dq": {
+        "get the scale again": [("d, share)", "d, share * scale)")],
+        "only the first split": [("shares.sum(0)", "shares[0]")],
+        "only the last split": [ONE_BUFFER, (" + split * n_q * d", "")],
+        "averaged": [("d, share)", "d, share / splits)")],
+        "all the keys": [("rows, split, splits, n_q", "rows, 0, 1, n_q")],
+    },
+    "triton_dbias": {
+        "without the bias": [(" * scale + bias", " * scale")],
+        "before they are scaled": [(" + bias", " + bias * scale")],
+        "dbias is multiplied": [("at, dbias,", "at, dbias * scale,")],
+        "never subtracted": [(" - delta[:, None]", "")],
+        "only the first entry": [("range(batch)", "range(1)")],
+        "overwrites dbias": [("dbias += ", "dbias = ")],
+        "averaged": [("at, dbias,", "at, dbias / batch,")],
+        "laid out (heads, batch": [("b * heads + h", "h * batch + b")],
+        "the first head's bias": [("load(bias_ptr + at", "load(bias_ptr + at - h * n_q * n_k")],
+    },
+}
+# These climb far, or make the capstone climb its whole forward pass.
+LATE = {
+    "triton_dk_dv": {
+        "the tensors are not contiguous": [(CONTIGUOUS, "pass")],
+        "dv is made from weights that are not": [
+            (MASK, "pass"),
+            ("ds = p *", f"ds = tl.where({SEEN}, p, 0.0) *"),
+        ],
+        "diagonal tile's triangular mask": TRIANGLE,
+        "bounds forget": [(FIRST, "j")],
+        "whose lse is -inf": scores_masked_with('-float("inf")'),
+        "bound is off by one": [(FIRST, f"{FIRST} + 1")],
+    },
+    "triton_dq": {
+        "keys past the end keep": [(MASK, f"if causal:\n            {MASK}")],
+        "exp(0 - lse) overflows": [(MASK, "pass"), (STOP, "pass")],
+        "the first head's lse and delta": [(" + head * n_q + rows", " + rows")],
+        "lse and delta are not contiguous": [
+            (CONTIGUOUS, CONTIGUOUS.replace(" lse, do, delta", " do"))
+        ],
+        "leaves the weights unmasked": [(MASK, NOT_CAUSAL)],
+        "each hidden score to 0": scores_masked_with("0.0"),
+        "hides each query's own key": masked_by("cols[None, :] < rows[:, None] + n_k - n_q"),
+        "diagonal tile's triangular mask": TRIANGLE,
+        "lines up the first query and key": masked_by("cols[None, :] <= rows[:, None]"),
+        "bounds forget": [(STOP, "stop = i + block_q")],
+        "whose first query sees nothing": [(STOP, "stop = i + 1 + n_k - n_q")],
+        "multiplied by the mask": [(MASK, f"p = p * {SEEN}")],
+        "whose lse is -inf": scores_masked_with('-float("inf")'),
+    },
+    CAPSTONE: {
+        "acc is not": [("alpha[:, None] * acc", "acc")],
+        "saved in base 2 and read in base e": [("m + tl.log(l)", "m * 1.442695 + tl.log2(l)")],
+        "left out of both dq and dk": [("dq * scale", "dq"), ("dk * scale", "dk")],
+        "over one tile instead of the whole row": per_tile(MY_DP),
+        "keys past the end count as real": [("count = n_k\n", "count = tl.cdiv(n_k, 16) * 16\n")],
+        "do is not contiguous": [("do = do.contiguous()", "pass")],
+        "saves the originals": [
+            ("q, k, v = q.contiguous()", "given = q, k, v\n        q, k, v = q.contiguous()"),
+            ("save_for_backward(q, k, v,", "save_for_backward(*given,"),
+        ],
+        "is shifted by -inf": [('tl.where(shift == -float("inf"), 0.0, shift)', "shift")],
+        "in the backward pass, every tile gets": [
+            (MY_P, f"scores = {MY_TRIANGLE}\n        {MY_P}"),
+        ],
+        "keys past the end keep": [
+            (
+                MY_P,
+                f"if not causal:\n            scores = times(q_tile, k_tile.T) * scale\n        {MY_P}",
+            )
+        ],
+        "whose lse is -inf": [(MY_P, "p = tl.exp(scores - lse[:, None])")],
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "edits", "words"),
+    [
+        pytest.param(name, edits, words, id=f"{name}-{words}", marks=marks)
+        for table, marks in ((EARLY, ()), (LATE, pytest.mark.slow))
+        for name, each in table.items()
+        for words, edits in each.items()
+    ],
+)
+def test_a_spoiled_solution_is_told_its_mistake(name, edits, words):
+    assert_named(name, edits, words)
+
+
 TOTALS = "large running totals in float16"
 
 
@@ -168,54 +307,24 @@ def rounded(total):
     return f"{total} += ", f"{total} = {total}.to(q_tile.dtype).to(tl.float32) + "
 
 
-MISTAKES = [
-    ("triton_dk_dv", rounded("dk"), TOTALS),
-    ("triton_dk_dv", rounded("dv"), TOTALS),
-    ("triton_dq", rounded("dq"), TOTALS),
-    ("triton_dbias", rounded("dbias"), TOTALS),
-    (
-        "triton_delta",
-        ("do_tile.to(tl.float32) * o_tile.to(tl.float32)", "(do_tile * o_tile).to(tl.float32)"),
-        "large numbers in float16",
-    ),
-    ("triton_dk_dv", ("dk * scale", "dk"), "one tile"),
-    ("triton_dk_dv", ("dv += ", "dv = "), "two blocks of queries"),
-    ("triton_dk_dv", ("cdiv(n_k, block_k)", "cdiv(n_q, block_k)"), "two blocks of keys"),
-    (
-        "triton_dk_dv",
-        ("tl.maximum(j - (n_k - n_q), 0)", "(j - (n_k - n_q))"),
-        "causal, with more keys than queries",
-    ),
-    (
-        "triton_dk_dv",
-        ("q, k, v, lse, do, delta = (x.contiguous() for x in (q, k, v, lse, do, delta))", "pass"),
-        "inputs that are not contiguous",
-    ),
-    (
-        "triton_dq",
-        (MASK, f"if causal:\n            {MASK}"),
-        "a short last block of keys and scores near -120",
-    ),
-    (
-        "triton_dq",
-        (MASK, "p = tl.minimum(p, 1.0) * visible(rows, cols, n_q, n_k, False)"),
-        "one causal tile",
-    ),
-    ("triton_dbias", (" * scale + bias", " * scale"), "one tile"),
-    ("triton_dbias", ("b * heads + h", "h * batch + b"), "a batch of heads"),
-    (CAPSTONE, ("do = do.contiguous()", "pass"), "inputs that are not contiguous"),
-    (CAPSTONE, ('tl.where(shift == -float("inf"), 0.0, shift)', "shift"), "rows that see nothing"),
-]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "edit", "label"), MISTAKES)
-def test_a_mistake_is_caught_on_its_own_rung(name, edit, label):
+@pytest.mark.parametrize(
+    ("name", "edit", "label"),
+    [
+        ("triton_dk_dv", rounded("dk"), TOTALS),
+        ("triton_dk_dv", rounded("dv"), TOTALS),
+        ("triton_dq", rounded("dq"), TOTALS),
+        ("triton_dbias", rounded("dbias"), TOTALS),
+        ("triton_dk_dv", ("cdiv(n_k, block_k)", "cdiv(n_q, block_k)"), "two blocks of keys"),
+        ("fix_split_dq", ("cdiv(n_q, block)", "cdiv(n_k, block)"), "more queries than keys"),
+    ],
+)
+def test_a_mistake_with_no_name_is_caught_on_its_own_rung(name, edit, label):
     assert_fails_first_at(name, edited(name, edit), label)
 
 
 def test_atomics_need_a_float32_total():
-    fn = with_atomics(("dv = torch.zeros(q.shape)", "dv = q.new_zeros(q.shape)"))
+    fn = other_answers().function_with(partial(other_answers().one_launch, total=torch.float16))
     assert "dq[" in verdict(CAPSTONE, fn, rungs=[TOTALS]).message
 
 
@@ -224,7 +333,7 @@ def test_atomics_need_a_float32_total():
     [
         (
             "triton_dk_dv",
-            ("tl.maximum(j - (n_k - n_q), 0)", "(j - (n_k - n_q))"),
+            (f"tl.maximum({FIRST}, 0)", f"({FIRST})"),
             "causal, with more keys than queries",
             "Who owns each gradient?",
         ),
@@ -250,7 +359,6 @@ STORE = "tl.store(dbias_ptr + at, dbias, mask=real)"
 POINTS = [
     ("triton_dk_dv", [(START, "pass")], "only 6 of the 12 tiles"),
     ("triton_dq", [("    if causal:", "    if False:")], "only 6 of the 12 tiles"),
-    ("fix_split_dq", [("    shares =", "    splits = 1\n    shares =")], "side by side"),
     (
         "triton_dbias",
         [("empty_like", "zeros_like"), ("tl.store(dbias_ptr", "tl.atomic_add(dbias_ptr")],
@@ -266,8 +374,61 @@ def test_right_values_can_miss_the_point(name, edits, words):
     assert_misses_the_point(name, edited(name, *edits), words)
 
 
+ONE_SPLIT = "    shares =", "    splits = 1\n    shares ="
+
+
+def test_a_repair_that_gives_up_the_splits_misses_the_point():
+    assert "side by side" in verdict("fix_split_dq", edited("fix_split_dq", ONE_SPLIT)).message
+
+
 def test_dq_from_programs_that_own_keys_misses_the_point():
-    assert_misses_the_point("triton_dq", written(ONE_KERNEL, "dq"), "for each block of queries")
+    one_launch = other_answers().one_launch
+    assert_misses_the_point("triton_dq", lambda *x: one_launch(*x)[0], "with atomics")
+
+
+WHOLE_BLOCKS = "triton.cdiv(n_q, block)", "n_q // block"
+ONE_HEAD = "tl.program_id(1).to(tl.int64)", "0"
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("triton_delta", (PRODUCTS, "(do_tile * o_tile).to(tl.float32)")),
+        ("triton_dk_dv", ("dv += ", "dv = ")),
+        ("triton_dq", ("dq += ", "dq = ")),
+        ("fix_split_dq", WHOLE_BLOCKS),
+        ("triton_dbias", ("range(batch)", "range(1)")),
+        pytest.param(CAPSTONE, ("dq += ", "dq = "), marks=pytest.mark.slow),
+    ],
+)
+def test_an_honest_answer_that_is_partly_right_earns_part_marks(name, edit):
+    assert 0 < marked(name, edited(name, edit))[1] < 1
+
+
+WHOLE_MATRIX = (
+    "), n_k = q.shape, k.shape[2]",
+    "), n_k = q.shape, k.shape[2]; block_q = block_k = triton.next_power_of_2(max(16, n_q, n_k))",
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "edits"),
+    [
+        ("triton_dk_dv", [WHOLE_MATRIX, ONE_HEAD]),
+        ("triton_dq", [WHOLE_MATRIX, ONE_HEAD]),
+        (
+            "fix_split_dq",
+            [ONE_SPLIT, WHOLE_BLOCKS],
+        ),
+        ("triton_dbias", [WHOLE_MATRIX, ("range(batch)", "range(1)")]),
+        (CAPSTONE, [WHOLE_MATRIX, ONE_HEAD]),
+    ],
+)
+def test_an_answer_that_misses_the_point_earns_nothing_for_its_early_rungs(name, edits):
+    result, share = marked(name, edited(name, *edits))
+    assert result.climbed > 1
+    assert share == 0
 
 
 def test_the_statements_examples():

@@ -8,6 +8,7 @@ from torch import Tensor
 from flashlab.course import cases
 from flashlab.course.cases import by_pass, qkv, tile_ladder, with_do, with_saved
 from flashlab.course.exercise import Advice, Exercise, Rung
+from flashlab.course.mistakes import backward, backward_variants, cross_entropy
 from flashlab.course.rules import (
     each_pass_tiled,
     forward_alone,
@@ -163,6 +164,7 @@ EXERCISES = (
                 "Multiply the Jacobian out on paper, so that you never have to build it.",
             )
         ],
+        mistakes=backward_variants.SOFTMAX,
         hints=(
             "First find delta, the mean of each row of dp under that row's weights.",
             "Each score's gradient is its own weight, times how far its dp is above delta. "
@@ -183,6 +185,7 @@ EXERCISES = (
             extremes=_FROM_LSE,
         ),
         rules=[tiled(with_saved)],
+        mistakes=backward.STEP + backward.LOOP,
         hints=(
             "Before the loops, make dq, dk and dv as zeros, and compute delta from do and o.",
             "In each tile, make the scores, then p from lse, then dp, then ds. All four have "
@@ -214,6 +217,7 @@ EXERCISES = (
             each_pass_tiled(with_do),
             notices_changed_tensors(lambda: (*with_do(*qkv(4, 4, 8)), 4, 4)),
         ],
+        mistakes=backward_variants.WIRING,
         may_call=("tiled_forward", "tiled_backward"),
         hints=(
             "The backward loop's arguments tell you what forward must keep. Tensors go through "
@@ -238,6 +242,7 @@ EXERCISES = (
             extremes=_FROM_LSE,
         ),
         rules=[tiled(_without_o)],
+        mistakes=backward_variants.QUERY_GRADIENT,
         may_call=("tiled_forward",),
         hints=(
             "Your colleague's test is blind in two ways. What can a cosine not see? And how many "
@@ -265,6 +270,7 @@ EXERCISES = (
             ),
         ],
         rules=[tiled(_with_dlse)],
+        mistakes=backward_variants.WITH_LSE,
         hints=(
             "Differentiate lse = log(sum(exp(s))) with respect to one score. You have met the "
             "result before.",
@@ -282,6 +288,8 @@ EXERCISES = (
         reference=_cross_entropy_gradients,
         ladder=_WORDS,
         rules=[tiled(_next_words, rows="tokens", columns="words")],
+        mistakes=cross_entropy.MISTAKES,
+        tiles={"dh": ("block_q",), "dw": ("block_k",)},
         hints=(
             "Find the gradient of the logits first. The lse term gives the softmax of the row, "
             "and the other term touches one logit in each row.",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from flashlab.course import cases
-from flashlab.course.exercise import Advice, Answer, Exercise, Rung, Wrong
+from flashlab.course.exercise import Advice, Answer, Exercise, Rung, Wrong, through
 from flashlab.course.kernel_cases import (
     HELPERS,
     case,
@@ -26,6 +26,8 @@ from flashlab.course.kernel_rules import (
     skips_hidden_tiles,
     stores_once,
 )
+from flashlab.course.mistakes import backward_kernels, forward
+from flashlab.course.mistakes.backward import both_passes
 from flashlab.course.rules import Arguments, forward_alone, through_autograd
 from flashlab.measure.trace import trace
 
@@ -83,7 +85,18 @@ def _ladder(
             empty_rows="Such a row has lse = -inf. Look for -inf - (-inf), inf * 0 and 0 / 0.",
             bounds_section=bounds_section,
         ),
+        Rung(
+            "a tile with one visible score",
+            case(pose, 17, 18, causal=True),
+            "Query 15 sees key 16, and that is enough to make their tile needed. Is it visited?",
+            bounds_section,
+        ),
     ]
+
+
+def _four_tiles(pose: Callable[..., tuple[Any, ...]]) -> Arguments:
+    """A case for rules that is plain enough for an answer that is only partly right."""
+    return case(pose, 32, 32)
 
 
 def _rows(n_q: int, *, d: int = 16, size: int = 1, **options: Any) -> Arguments:
@@ -142,6 +155,14 @@ def _dbias(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, _: Tensor, do: Tensor,
 
 _BIAS_TILES = case(_with_bias, 64, 128, heads=(2, 1), blocks=(32, 64))
 
+# An answer that makes both passes may keep lse in base 2, so long as it reads it so.
+_FORWARD_MISTAKES = [
+    *forward.STEP,
+    *forward.LOOP,
+    *forward.CAUSAL,
+    *(mistake for mistake in forward.LSE if "base 2" not in mistake.when),
+]
+
 EXERCISES = (
     Exercise(
         name="triton_delta",
@@ -165,6 +186,7 @@ EXERCISES = (
             ),
         ],
         rules=[launcher_only_prepares(_rows(16))],
+        mistakes=backward_kernels.DELTA,
         hints=(
             "Every kernel has the same outline: offsets, load, compute, store. Which rows are this "
             "program's, and how many numbers does it store for each?",
@@ -189,10 +211,13 @@ EXERCISES = (
             key_blocks="Which keys does program 1 load, and where does it store their gradients?",
         ),
         rules=[
+            in_tiles(_four_tiles(_known), 2, "block of keys"),
+            stores_once(_four_tiles(_known)),
             in_tiles(long_heads(_known), 4, "block of keys of each head"),
             stores_once(long_heads(_known)),
             skips_hidden_tiles(_known),
         ],
+        mistakes=through(lambda steps, *x: steps.from_delta(*x)[1:], backward_kernels.DK_DV),
         hints=(
             "Load the keys and values once, before the loop. Inside it, load a block each of q, "
             "do, lse and delta, rebuild p and ds, and add one product to each running sum.",
@@ -220,10 +245,13 @@ EXERCISES = (
             bounds_section=_TWO,
         ),
         rules=[
+            in_tiles(_four_tiles(_known), 2, "block of queries"),
+            stores_once(_four_tiles(_known)),
             in_tiles(long_heads(_known), 6, "block of queries of each head"),
             stores_once(long_heads(_known)),
             skips_hidden_tiles(_known),
         ],
+        mistakes=through(lambda steps, *x: steps.from_delta(*x)[0], backward_kernels.DQ),
         hints=(
             "This kernel has the forward kernel's grid and loop bounds, and no running maximum.",
             "Load q, do, lse and delta once. In the loop, overwrite the hidden entries of p with "
@@ -249,12 +277,20 @@ EXERCISES = (
                 "Does each real row and key count, and only those?",
             ),
             Rung(
+                "more queries than keys",
+                _split(40, 20, 2),
+                "Has every block of queries a program in each split?",
+            ),
+            Rung(
                 "more splits than blocks of keys",
                 _split(5, 20, 3),
                 "The last split has no keys. What does it leave in its rows?",
             ),
         ],
         rules=[_still_split],
+        mistakes=backward_kernels.SPLIT,
+        head_start=1,
+        tiles={"dq": ("block",)},
         hints=(
             "Look at run.races. Then write down an order of loads and stores that a GPU could "
             "choose, and that loses a share.",
@@ -312,7 +348,13 @@ EXERCISES = (
             ),
             large_totals(_blocks_as_a_batch),
         ],
-        rules=[stores_once(_BIAS_TILES), in_tiles(_BIAS_TILES, 4, "tile of the bias")],
+        rules=[
+            in_tiles(_four_tiles(_with_bias), 4, "tile of the bias"),
+            stores_once(_BIAS_TILES),
+            in_tiles(_BIAS_TILES, 4, "tile of the bias"),
+        ],
+        mistakes=backward_kernels.BIAS,
+        tiles={"dbias": ("block_q", "block_k")},
         hints=(
             "Nudge one entry of the bias. Which scores move, and by how much? Take a batch of one "
             "first, and then a batch of two.",
@@ -352,10 +394,12 @@ EXERCISES = (
             ),
         ],
         rules=[
+            in_tiles(_four_tiles(_both_passes), 2, "block"),
             in_tiles(long_heads(_both_passes), 4, "block of each head"),
             no_quadratic_buffer(long_heads(_both_passes)),
             skips_hidden_tiles(_both_passes),
         ],
+        mistakes=both_passes(_FORWARD_MISTAKES, backward_kernels.WHOLE_PASS),
         hints=(
             "Write helpers to load a tile, store a tile and make the mask. Then the forward "
             "kernel. Leave backward as it is: the check tries o on every case without it.",

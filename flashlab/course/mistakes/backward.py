@@ -33,7 +33,7 @@ Ternary = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def _needed(tile: Tile) -> bool:
-    return tile.j < min(tile.i + tile.block_q, tile.n_q) + tile.diagonal
+    return tile.j < tile.query_stop + tile.diagonal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class Backward:
     visits_if_causal: Callable[[Tile], bool] = _needed
     visible: Callable[[Tile], Tensor] = lambda tile: tile.keys <= tile.queries + tile.diagonal
     padded: bool = False  # keys of zeros fill out the last block, as they do in a kernel
-    padding_visible: bool = False
+    masked_padding: Binary = lambda p, real: p.where(real, 0)
     scale: Callable[[Tensor, Tensor], float] = lambda q, v: q.shape[-1] ** -0.5
     scores: Callable[[Tensor, Tensor, float], Tensor] = lambda q, k, scale: q @ k.mT * scale
     masked_scores: Binary = lambda scores, seen: scores
@@ -109,7 +109,9 @@ class Backward:
                 cols = ..., slice(j, j + block_k), slice(None)
                 scores, seen = self.scores(q[rows], k[cols], scale), self._seen(tile, causal)
                 unmasked = self.p(self.masked_scores(scores, seen), lse[..., None][rows])
-                p, dp = self.masked_p(unmasked, seen), self.dp(do[rows], v[cols])
+                real = torch.arange(k[cols].shape[-2]) < n_k - j
+                p = self.masked_padding(self.masked_p(unmasked, seen), real)
+                dp = self.dp(do[rows], v[cols])
                 so_far += (part := (p * dp).sum(-1, keepdim=True))
                 ds = self.ds(p, dp, self.delta(delta[..., None][rows], so_far, part))
                 if dlse is not None:
@@ -124,7 +126,7 @@ class Backward:
     def _seen(self, tile: Tile, causal: bool) -> Tensor:
         seen = self.visible(tile) if causal else torch.ones(len(tile.keys), dtype=torch.bool)
         spare = (tile.block_k - len(tile.keys)) * self.padded
-        return pad(seen, (0, spare), value=self.padding_visible and not causal)
+        return pad(seen, (0, spare), value=not causal)
 
 
 @dataclass(frozen=True)
@@ -160,15 +162,17 @@ _SOFTMAX, _LOOP = ("Back through softmax", _BACKWARD), ("The loop", _BACKWARD)
 _WHOLE_ROW = "The sum that needs a whole row", _BACKWARD
 _MASKING, _EMPTY = ("The backward pass", _CAUSAL), ("Rows that see nothing", _CAUSAL)
 _KINDS, _LENGTHS = ("Three kinds of tile", _CAUSAL), ("More keys than queries", _CAUSAL)
-_LOG2_E = 1 / math.log(2)
+LOG2_E = 1 / math.log(2)
+
+UNSCALED = Mistake(
+    "the scores are rebuilt without the scale, so that they no longer go with lse",
+    Backward(scores=lambda q, k, scale: q @ k.mT),
+    *_REBUILDING,
+)
 
 # Mistakes in p, which spoil every gradient.
 WEIGHTS = [
-    Mistake(
-        "the scores are rebuilt without the scale, so that they no longer go with lse",
-        Backward(scores=lambda q, k, scale: q @ k.mT),
-        *_REBUILDING,
-    ),
+    UNSCALED,
     Mistake(
         "the weights are the softmax of one tile, though a row's weights span all its tiles",
         Backward(
@@ -182,21 +186,27 @@ WEIGHTS = [
         Backward(p=lambda scores, lse: (scores - lse.mT).exp()),
         *_REBUILDING,
     ),
+    *(
+        Mistake("lse is a natural log, and is read as if it were in base 2", steps, *_REBUILDING)
+        for steps in (
+            Backward(p=lambda scores, lse: (scores * LOG2_E - lse).exp2()),
+            # With log2(e) folded into the one scale, the gradients get it too.
+            Backward(
+                scale=lambda q, v: q.shape[-1] ** -0.5 * LOG2_E,
+                p=lambda scores, lse: (scores - lse).exp2(),
+            ),
+        )
+    ),
     Mistake(
-        "lse is a natural log, and is read as if it were in base 2",
-        Backward(p=lambda scores, lse: (scores * _LOG2_E - lse).exp2()),
+        "the scores and lse each go through exp alone, and overflow before they can cancel",
+        Backward(p=lambda scores, lse: scores.exp() / lse.exp()),
         *_REBUILDING,
     ),
 ]
-OVERFLOW = Mistake(
-    "the exponentials of the scores and of lse are taken apart, and overflow before they cancel",
-    Backward(p=lambda scores, lse: scores.exp() / lse.exp()),
-    *_REBUILDING,
-)
 # Only for an answer that makes its own lse.
 BASE_2 = Mistake(
     "lse is saved in base 2 and read in base e",
-    Backward(p=lambda scores, lse: (scores - lse * _LOG2_E).exp()),
+    Backward(p=lambda scores, lse: (scores - lse * LOG2_E).exp()),
     *_REBUILDING,
 )
 
@@ -273,10 +283,15 @@ SHORT_BLOCK = Mistake(
     *_LOOP,
 )
 
-STEP = [*WEIGHTS, OVERFLOW, *SOFTMAX, NO_SCALE]
+STEP = [*WEIGHTS, *SOFTMAX, NO_SCALE]
 LOOP = [*DELTA, *DQ, *DK_DV, SHORT_BLOCK]
 
 _SCORES_MASKED = "the scores are masked before lse is subtracted, even in a row whose lse is -inf"
+MULTIPLIED = Mistake(
+    "the weights are multiplied by the mask, and a hidden one has overflowed: inf * 0 is NaN",
+    Backward(masked_p=torch.mul),
+    *_MASKING,
+)
 
 # Mistakes in the causal mask, which spoil every gradient.
 MASK = [
@@ -317,11 +332,7 @@ MASK = [
         "Blocks of different sizes",
         _CAUSAL,
     ),
-    Mistake(
-        "the weights are multiplied by the mask, and a hidden one has overflowed: inf * 0 is NaN",
-        Backward(masked_p=lambda p, seen: p * seen),
-        *_MASKING,
-    ),
+    MULTIPLIED,
     *(
         Mistake(
             _SCORES_MASKED,
