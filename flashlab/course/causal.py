@@ -66,10 +66,24 @@ def causal_ladder(inputs: Inputs = as_given, *, one_tile: Advice, empty_rows: Ad
         ),
         rung(
             "more keys than queries",
-            lambda: qkv(5, 11, 8),
+            lambda: qkv(5, 7, 8),
             (3, 4),
             "The last query sees every key. Both the mask and the loop's end must know that.",
             _LENGTHS,
+        ),
+        rung(
+            "a block of keys that every query sees",
+            lambda: qkv(5, 11, 8),
+            (3, 4),
+            "The diagonal starts to the right of the first tile. Can a bound go below 0?",
+            _LENGTHS,
+        ),
+        rung(
+            "tiles of one score",
+            lambda: qkv(3, 3, 8),
+            (1, 1),
+            "Larger blocks can hide a loop bound that is off by one.",
+            _BLOCKS,
         ),
         rung(
             "a batch of heads, and every size different",

@@ -1,5 +1,4 @@
 import itertools
-import math
 
 import pytest
 import torch
@@ -7,109 +6,23 @@ from torch.nn import functional as F
 
 import flashlab
 from flashlab.algorithms import causal
-from flashlab.algorithms.forward import tiled_forward
 from flashlab.course import cases
 from flashlab.course.catalogue import find
 from flashlab.course.first_run import watch_it_learn
-from tests.course.helpers import answer
+from flashlab.course.mistakes.causal_loops import Column
+from flashlab.course.mistakes.forward import Forward
+from flashlab.course.mistakes.maskless import Halves
+from tests.course.helpers import answer, marked
+from tests.course.other_answers.causal_masking import (
+    backward_in_two_sweeps,
+    function_of,
+    hidden,
+    maskless_by_rows,
+)
 
 LESSON = "06_causal_masking"
 CAPSTONE = "MyFlashAttention"
-WEIGHTS_WITH_A_STAND_IN = (
-    "(scores.masked_fill(keys[cols] > last_key[rows, None], -1e4) - lse[..., rows, None]).exp()"
-)
-
-
-def hidden(q, k, rows, cols):
-    n_q, n_k = q.shape[-2], k.shape[-2]
-    return torch.arange(n_k)[cols] > torch.arange(n_q)[rows, None] + n_k - n_q
-
-
-def tiles(q, k, block_q, block_k, is_causal=True):
-    """Keys outside, and a test of each tile's mask in place of loop bounds."""
-    for j, i in itertools.product(range(0, k.shape[-2], block_k), range(0, q.shape[-2], block_q)):
-        rows, cols = slice(i, i + block_q), slice(j, j + block_k)
-        mask = hidden(q, k, rows, cols) & is_causal
-        if not mask.all():
-            yield rows, cols, mask
-
-
-def forward_in_base_two(q, k, v, block_q, block_k, is_causal=True):
-    acc = q.new_zeros(*q.shape[:-1], v.shape[-1])
-    m, l = torch.full_like(acc[..., 0], -torch.inf), torch.zeros_like(acc[..., 0])
-    q = q * (q.shape[-1] ** -0.5 / math.log(2))
-    for rows, cols, mask in tiles(q, k, block_q, block_k, is_causal):
-        s = torch.einsum("...id,...jd->...ij", q[..., rows, :], k[..., cols, :])
-        m_new = torch.maximum(m[..., rows], s.masked_fill_(mask, -torch.inf).amax(-1))
-        alpha = (m[..., rows] - m_new).exp2().nan_to_num(0)
-        p = (s - m_new[..., None]).exp2().nan_to_num(0)
-        l[..., rows] = alpha * l[..., rows] + p.sum(-1)
-        acc[..., rows, :] = alpha.diag_embed() @ acc[..., rows, :] + p @ v[..., cols, :]
-        m[..., rows] = m_new
-    return acc / l.clamp(min=1)[..., None], (m + l.log2()) * math.log(2)
-
-
-def forward_with_no_matmul(q, k, v, block_q, block_k):
-    """It also cuts the last key block short at the diagonal, and loops over heads."""
-    if q.ndim > 2:
-        heads = [forward_with_no_matmul(*x, block_q, block_k) for x in zip(q, k, v, strict=True)]
-        return [torch.stack(column) for column in zip(*heads, strict=True)]
-    o, lse = q.new_zeros(len(q), v.shape[-1]), q.new_full((len(q),), -torch.inf)
-    for i in range(0, len(q), block_q):
-        rows, stop = slice(i, i + block_q), min(i + block_q, len(q)) + len(k) - len(q)
-        for j in range(0, stop, block_k):
-            cols = slice(j, min(j + block_k, stop))
-            s = (q[rows, None] * k[cols]).sum(-1) / math.sqrt(q.shape[-1])
-            s[hidden(q, k, rows, cols)] = -torch.inf
-            new = torch.logaddexp(lse[rows], s.logsumexp(-1))
-            old, p = ((x - new[:, None]).exp().nan_to_num(0) for x in (lse[rows, None], s))
-            o[rows], lse[rows] = old * o[rows] + (p[..., None] * v[cols]).sum(1), new
-    return o, lse
-
-
-def backward_in_two_sweeps(q, k, v, o, lse, do, block_q, block_k, is_causal=True):
-    dq, dk, dv = map(torch.zeros_like, (q, k, v))
-    delta, scale = torch.einsum("...d,...d->...", o, do), q.shape[-1] ** -0.5
-    for sweep in ("dq", "dk and dv"):
-        for rows, cols, mask in tiles(q, k, block_q, block_k, is_causal):
-            s = (scale * q[..., rows, :]) @ k[..., cols, :].mT
-            p = torch.where(mask, 0, (s - lse[..., rows, None]).exp())
-            ds = scale * p * (do[..., rows, :] @ v[..., cols, :].mT - delta[..., rows, None])
-            if sweep == "dq":
-                dq[..., rows, :] += ds @ k[..., cols, :]
-            else:
-                dk[..., cols, :] += ds.mT @ q[..., rows, :]
-                dv[..., cols, :] += p.mT @ do[..., rows, :]
-    return dq, dk, dv
-
-
-def function_of(forward, backward):
-    class Function(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, q, k, v, is_causal, block_q, block_k):
-            ctx.options = block_q, block_k, is_causal
-            o, ctx.lse = forward(q, k, v, *ctx.options)
-            ctx.save_for_backward(q, k, v, o)
-            return o
-
-        @staticmethod
-        def backward(ctx, do):
-            return *backward(*ctx.saved_tensors, ctx.lse, do, *ctx.options), None, None, None
-
-    return Function
-
-
-def maskless_by_rows(q, k, v, block, *, big_tiles=True):
-    parts = []
-    for i in range(q.shape[-2]):
-        keys = slice(i // block * block if big_tiles else 0, i + 1)
-        parts.append(tiled_forward(q[..., [i], :], k[..., keys, :], v[..., keys, :], 1, 1000))
-    o, lse = torch.cat([p[0] for p in parts], -2), torch.cat([p[1] for p in parts], -1)
-    for i in range(block, q.shape[-2] * big_tiles, block):
-        rows = slice(i, i + block)
-        left = tiled_forward(q[..., rows, :], k[..., :i, :], v[..., :i, :], block, block)
-        o[..., rows, :], lse[..., rows] = flashlab.merge(left, (o[..., rows, :], lse[..., rows]))
-    return o, lse
+CASES = len(find(CAPSTONE).ladder)
 
 
 def naive(q, k, v, block_q=0, block_k=0, is_causal=True):
@@ -137,23 +50,6 @@ def by_flashlab(q, k, v, block_q, block_k, is_causal=True):
 
 
 slow = pytest.mark.slow
-
-
-@pytest.mark.parametrize(
-    ("name", "fn"),
-    [
-        ("causal_forward", forward_in_base_two),
-        ("causal_forward", forward_with_no_matmul),
-        ("causal_backward", backward_in_two_sweeps),
-        ("maskless_attention", maskless_by_rows),
-        pytest.param(
-            CAPSTONE, function_of(forward_in_base_two, backward_in_two_sweeps), marks=slow
-        ),
-    ],
-)
-def test_other_right_answers_pass(name, fn, capsys):
-    flashlab.check(fn, name)
-    assert "passed" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -209,46 +105,66 @@ def test_wasted_work_fails(name, edits, message):
 @pytest.mark.parametrize(
     ("name", "edit", "rung"),
     [
-        ("query_starts", ("key - (n_k - n_q)", "key + (n_k - n_q)"), "more keys than queries"),
-        ("query_starts", ("n_k) - 1", "n_k)"), "blocks that do not line up"),
-        ("query_starts", ("min(j + block_k, n_k)", "j + block_k"), "a short last block"),
-        ("query_starts", ("+ block_q - 1)", ")"), "the first keys"),
-        ("query_starts", ("max(0, key - (n_k - n_q))", "key - (n_k - n_q)"), "keys that every"),
-        ("query_starts", ("min(whole, n_q)", "whole"), "no whole tile"),
-        ("causal_forward", ("None], -torch.inf)", "None], 0)"), "one tile"),
-        ("causal_forward", ("None], -torch.inf)", "None], -1e4)"), "scores near -30,000"),
-        ("causal_forward", ("min(i + block_q, n_q) +", "i + 1 +"), "query blocks longer"),
-        ("causal_forward", ("n_q) + n_k - n_q", "n_q)"), "more keys than queries"),
-        ("causal_forward", ("m_new.isneginf()", "m_new.isnan()"), "a row that sees nothing"),
-        ("causal_forward", ("l == 0", "l < 0"), "a row that sees nothing"),
-        ("causal_backward", ("None], 0)", "None] + n_k, 0)"), "one tile"),
-        (
-            "causal_backward",
-            (
-                "p.masked_fill(keys[cols] > last_key[rows, None], 0)",
-                "p * (keys[cols] <= last_key[rows, None])",
-            ),
-            "a hidden score 200",
-        ),
-        (
-            "causal_backward",
-            ("p.masked_fill(keys[cols] > last_key[rows, None], 0)", WEIGHTS_WITH_A_STAND_IN),
-            "scores near -30,000",
-        ),
-        ("fix_merged_causal", ("1 + i - j + n_k - n_q", "1"), "two blocks a side"),
-        ("fix_merged_causal", ("future, -torch.inf", "future, -1e4"), "scores near -30,000"),
-        ("fix_merged_causal", ("future, -torch.inf", "future, -1e9"), "a row that sees nothing"),
-        ("fix_merged_causal", (".masked_fill(future, 0)", ""), "query blocks longer"),
-        ("maskless_attention", ("(q2, k1, v1,", "(q2, k, v,"), "two tokens"),
-        (CAPSTONE, ("ctx.options = causal", "ctx.options = False"), r"one tile \(causal\)"),
-        (CAPSTONE, ("(), 0)\n        for i", "(), -torch.inf)\n        for i"), "a row that sees"),
-        (CAPSTONE, ("offset), -torch.inf)", "offset), -1e4)"), "scores near -30,000"),
+        ("query_starts", ("block_k, n_k)", "block_k, n_q)"), "keys beyond the number"),
+        ("causal_backward", ("max(0,", "max(1,"), "tiles of one score"),
         (CAPSTONE, ("delta = (do", "do.view(-1); delta = (do"), "inputs that are not contig"),
     ],
 )
-def test_usual_mistakes_fail_on_the_rung_that_explains_them(name, edit, rung):
-    with pytest.raises(flashlab.CheckFailed, match=f"wrong with {rung}"):
-        flashlab.check(answer(LESSON, name, edit))
+def test_a_fault_with_no_name_fails_on_the_rung_that_explains_it(name, edit, rung):
+    verdict, share = marked(name, answer(LESSON, name, edit))
+    assert f"wrong with {rung}" in verdict.message
+    assert not verdict.mistakes
+    assert 0.3 < share < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("causal_forward", ("l == 0", "l < 0")),
+        ("fix_merged_causal", ("future, -torch.inf", "future, -1e4")),
+        ("maskless_attention", ("lse2], -1)", "lse2])")),
+    ],
+)
+def test_an_honest_answer_with_a_late_fault_earns_a_part(name, edit):
+    assert 0.3 < marked(name, answer(LESSON, name, edit))[1] < 1
+
+
+def first_with_first(q, k, v, block_q=0, block_k=0, is_causal=True):
+    future = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool).triu(1) & is_causal
+    s = (q @ k.mT * q.shape[-1] ** -0.5).masked_fill(future, -torch.inf)
+    return s.softmax(-1) @ v, s.logsumexp(-1)
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("causal_forward", lambda: first_with_first),
+        (
+            "causal_forward",
+            lambda: answer(LESSON, "causal_forward", ("0, stop,", "0, n_k,"), ("l == 0", "l < 0")),
+        ),
+        ("causal_backward", lambda: backward_through(first_with_first)),
+        ("fix_merged_causal", lambda: first_with_first),
+        ("maskless_attention", lambda: lambda q, k, v, block: naive(q.flatten(0, -2), k, v)),
+        (CAPSTONE, lambda: function_of(first_with_first, backward_through(first_with_first))),
+    ],
+)
+def test_a_late_fault_does_not_excuse_missing_the_point(name, make):
+    verdict, share = marked(name, make())
+    assert verdict.climbed >= 4
+    assert share == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("causal_forward", lambda *arguments: Forward()(*arguments, causal=True)),
+        ("query_starts", Column()),
+        ("maskless_attention", Halves()),
+    ],
+)
+def test_the_models_are_right_until_they_are_varied(name, model):
+    assert marked(name, model)[0].failed_rung is None
 
 
 def test_a_lower_stand_in_fails_even_with_empty_rows_handled():
@@ -270,11 +186,11 @@ NO_RESCALE = ("alpha[..., None] * acc", "acc")
 @pytest.mark.parametrize(
     ("edits", "message"),
     [
-        ([NO_RESCALE, ZEROS], "wrong with two blocks of keys.*is the forward pass.*raises its max"),
+        ([NO_RESCALE, ZEROS], "wrong with two blocks of keys.*is the forward pass.*but acc is not"),
         ([NO_RESCALE, UNWRITTEN], "wrong with two blocks of keys.*is the forward pass"),
-        ([("l == 0", "l < 0"), ZEROS], "wrong with a row that sees nothing.*should have o = 0"),
-        ([ZEROS], "wrong with one tile.*right on all 28 cases.*five products"),
-        ([UNWRITTEN], "backward pass is not written yet.*right on all 28 cases"),
+        ([("l == 0", "l < 0"), ZEROS], "wrong with a row that sees nothing.*0 / 0"),
+        ([ZEROS], f"wrong with one tile.*right on all {CASES} cases.*five products"),
+        ([UNWRITTEN], f"backward pass is not written yet.*right on all {CASES} cases"),
     ],
 )
 def test_the_capstones_forward_pass_is_judged_first(edits, message):
@@ -298,10 +214,11 @@ def test_the_capstone_is_held_to_lesson_05s_rules(edits, message):
         flashlab.check(answer(LESSON, CAPSTONE, *edits))
 
 
-def test_the_bug_hunts_own_code_fails():
-    faulty = answer(LESSON, "fix_merged_causal").__globals__["merged_causal"]
-    with pytest.raises(flashlab.CheckFailed, match="right with one tile, wrong with two blocks"):
-        flashlab.check(faulty, "fix_merged_causal")
+def test_the_bug_hunts_own_code_is_named_and_earns_nothing():
+    name = "fix_merged_causal"
+    verdict, share = marked(name, answer(LESSON, name).__globals__["merged_causal"])
+    assert (verdict.climbed, share) == (find(name).head_start, 0)
+    assert verdict.mistakes == ("every tile gets the diagonal tile's triangular mask",)
 
 
 def test_query_starts_is_right_for_every_small_size():

@@ -1,19 +1,17 @@
-import math
-
 import pytest
 import torch
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 import flashlab
 from flashlab.algorithms.forward import tiled_forward
 from flashlab.algorithms.keys_outer import keys_outer_forward
-from tests.course.helpers import answer
+from flashlab.course.catalogue import find
+from flashlab.course.mistakes.forward import Forward
+from flashlab.course.mistakes.received import Received
+from tests.course.helpers import answer, assert_named, marked
+from tests.course.other_answers.tiled_forward import padded_once, scores_of
 
 LESSON = "04_tiled_forward"
-
-
-def scores_of(q, k):
-    return q @ k.mT * q.shape[-1] ** -0.5
 
 
 def naive(q, k, v, *blocks):
@@ -28,72 +26,6 @@ def naive_extension(q, k, v, o, lse, *blocks):
     scores = torch.cat([lse[..., None], scores_of(q, k)], -1)
     p = scores.softmax(-1)
     return p[..., :1] * o + p[..., 1:] @ v, scores.logsumexp(-1)
-
-
-def keys_outside_in_base_2(q, k, v, block_q, block_k):
-    q = q * (math.log2(math.e) / math.sqrt(q.shape[-1]))
-    m = torch.full((*q.shape[:-1], 1), -torch.inf)
-    l, acc = torch.zeros_like(m), torch.zeros(*q.shape[:-1], v.shape[-1])
-    for k_j, v_j in zip(k.split(block_k, -2), v.split(block_k, -2), strict=True):
-        blocks = (x.split(block_q, -2) for x in (q, m, l, acc))
-        for q_i, m_i, l_i, acc_i in zip(*blocks, strict=True):
-            s = torch.einsum("...id,...jd->...ij", q_i, k_j)
-            top = m_i.maximum(s.max(-1, keepdim=True).values)
-            alpha, p = (m_i - top).exp2(), s.sub_(top).exp2_()
-            l_i.mul_(alpha).add_(p.sum(-1, keepdim=True))
-            acc_i.mul_(alpha).add_(torch.einsum("...ij,...jd->...id", p, v_j))
-            m_i.copy_(top)
-    return acc / l, ((m + l.log2()) * math.log(2))[..., 0]
-
-
-def head_by_head_without_products(q, k, v, block_q, block_k):
-    outputs, lses = [], []
-    for q_h, k_h, v_h in zip(*(x.reshape(-1, *x.shape[-2:]) for x in (q, k, v)), strict=True):
-        for q_i in q_h.split(block_q):
-            parts = []
-            for k_j, v_j in zip(k_h.split(block_k), v_h.split(block_k), strict=True):
-                s = (q_i[:, None] * k_j).sum(-1) / q.shape[-1] ** 0.5
-                parts.append(((s.softmax(-1)[..., None] * v_j).sum(1), s.logsumexp(-1)))
-            o, lse = map(torch.stack, zip(*parts, strict=True))
-            outputs.append((lse.softmax(0)[..., None] * o).sum(0))
-            lses.append(lse.logsumexp(0))
-    return torch.cat(outputs).reshape(*q.shape[:-1], -1), torch.cat(lses).reshape(q.shape[:-1])
-
-
-def padded_once(q, k, v, block_q, block_k):
-    n_q, n_k = q.shape[-2], k.shape[-2]
-    bias = pad(torch.zeros(n_k), (0, -n_k % block_k), value=-torch.inf).split(block_k)
-    k, v = (pad(x, (0, 0, 0, -n_k % block_k)).split(block_k, -2) for x in (k, v))
-    outputs, lses = [], []
-    for q_i in pad(q, (0, 0, 0, -n_q % block_q)).split(block_q, -2):
-        m, l, acc = torch.tensor(-torch.inf), 0, 0
-        for k_j, v_j, bias_j in zip(k, v, bias, strict=True):
-            s = scores_of(q_i, k_j) + bias_j
-            m, old = m.maximum(s.amax(-1, keepdim=True)), m
-            l = (old - m).exp() * l + (s - m).exp().sum(-1, keepdim=True)
-            acc = (old - m).exp() * acc + (s - m).exp() @ v_j
-        outputs.append(acc / l)
-        lses.append(m + l.log())
-    return torch.cat(outputs, -2)[..., :n_q, :], torch.cat(lses, -2)[..., :n_q, 0]
-
-
-@pytest.mark.parametrize(
-    ("name", "fn"),
-    [
-        ("tiled_forward", keys_outside_in_base_2),
-        ("tiled_forward", head_by_head_without_products),
-        ("tiled_forward", padded_once),
-        ("keys_outer_forward", keys_outside_in_base_2),
-        ("fix_padded_forward", padded_once),
-        (
-            "fix_extend_attention",
-            lambda q, k, v, o, lse, *b: flashlab.merge((o, lse), padded_once(q, k, v, *b)),
-        ),
-    ],
-)
-def test_other_right_answers_pass(name, fn, capsys):
-    flashlab.check(fn, name)
-    assert "passed" in capsys.readouterr().out
 
 
 def test_renormalising_at_every_tile_also_mends_the_extension(capsys):
@@ -139,57 +71,200 @@ def test_copying_the_blocks_first_does_not_hide_the_loop_order():
         flashlab.check(fn, "keys_outer_forward")
 
 
+def test_both_sweeps_must_keep_to_the_blocks():
+    fn = answer(LESSON, "attention_received", ("k.split(block_k", "k.split(block_q"))
+    with pytest.raises(flashlab.CheckFailed, match="makes 144 scores at once"):
+        flashlab.check(fn)
+
+
 @pytest.mark.parametrize(
-    ("faulty", "rung"),
-    [("extend_attention", "two blocks of keys"), ("padded_forward", "short last blocks")],
+    ("faulty", "words"),
+    [("extend_attention", "one variable serves"), ("padded_forward", "count as real keys")],
 )
-def test_each_bug_hunt_starts_from_code_that_fails(faulty, rung):
-    fn = answer(LESSON, f"fix_{faulty}").__globals__[faulty]
-    with pytest.raises(flashlab.CheckFailed, match=f"wrong with {rung}"):
-        flashlab.check(fn, f"fix_{faulty}")
-
-
-MASK = "scores = scores.masked_fill(padding, -torch.inf)"
-MASK_LATE = [(MASK, "pass"), ("(scores - m_new).exp()", "(scores - m_new).exp() * ~padding")]
+def test_each_bug_hunt_starts_from_code_that_is_named_and_earns_nothing(faulty, words):
+    name = f"fix_{faulty}"
+    verdict, share = marked(name, answer(LESSON, name).__globals__[faulty])
+    assert (verdict.climbed, share) == (find(name).head_start, 0)
+    assert [words in when for when in verdict.mistakes] == [True]
 
 
 @pytest.mark.parametrize(
-    ("name", "edits", "rung"),
+    ("name", "model"),
     [
-        ("tile_step", [(" * q_tile.shape[-1] ** -0.5", "")], "the first tile"),
-        ("tile_step", [("alpha * l", "l")], "a tile that raises the maximum"),
-        ("tile_step", [("alpha[..., None]", "alpha")], "as many queries as value columns"),
-        ("tile_step", [(".mT", ".T")], "a batch"),
-        ("tiled_forward", [("alpha[..., None] * acc", "acc")], "two blocks of keys"),
-        ("tiled_forward", [("* acc + p @", "* p @")], "one tile"),
-        ("tiled_forward", [("k.shape[-2], block_k", "k.shape[-2] // 4 * 4, block_k")], "short"),
-        ("tiled_forward", [("v.shape[-1]", "q.shape[-1]")], "every size different"),
-        ("tiled_forward", [("rows], -torch.inf", "rows], 0")], "scores near -120"),
+        ("tiled_forward", Forward()),
         (
-            "tiled_forward",
-            [("torch.maximum(m, scores.amax(-1))", "scores.amax(-1)")],
-            "scores that",
+            "fix_extend_attention",
+            lambda q, k, v, o, lse, *b: Forward()(q, k, v, *b, False, (o, lse)),
         ),
-        ("keys_outer_forward", [("-torch.inf", "0")], "one tile"),
-        ("fix_extend_attention", [("ones_like", "zeros_like")], "one tile"),
-        ("fix_padded_forward", MASK_LATE, "scores near -120"),
-        ("fix_padded_forward", [("fill(padding,", "fill(scores == 0,")], "real keys"),
-        ("fix_padded_forward", [("padding, -torch.inf", "padding, -1e4")], "scores below"),
-        ("fix_padded_forward", [("padding, -torch.inf", "padding, -1e9")], "scores below"),
-        ("fix_padded_forward", [("padding, -torch.inf", "padding, -1e38")], "scores below"),
-        ("attention_received", [("torch.logaddexp", "torch.maximum")], "two blocks of keys"),
-        ("attention_received", [("] += p", "] = p")], "two blocks of queries"),
+        ("attention_received", Received()),
     ],
 )
-def test_usual_mistakes_fail_on_the_rung_that_explains_them(name, edits, rung):
-    with pytest.raises(flashlab.CheckFailed, match=f"wrong with {rung}"):
-        flashlab.check(answer(LESSON, name, *edits))
+def test_the_models_are_right_until_they_are_varied(name, model):
+    assert marked(name, model)[0].failed_rung is None
+
+
+ACC, L, LSE = "alpha[..., None] * acc", "alpha * l", "m + l.log()"
+ON_NEW_TERM = (f"{ACC} + p @ v[..., cols, :]", "acc + alpha[..., None] * (p @ v[..., cols, :])")
+DIVIDED, INVERTED = (ACC, "acc / alpha[..., None]"), ("(m - m_new).exp()", "(m_new - m).exp()")
+FROM_0 = ("rows], -torch.inf", "rows], 0")
+GUARDED = (
+    "            p = ",
+    "            alpha = alpha if j else torch.ones_like(m)\n            p = ",
+)
+MADE_ONCE = [
+    ("        m = torch.full", "        if not i: m = torch.full"),
+    ("        l, acc = ", "        if not i: l, acc = "),
+]
+MERGE = "flashlab.merge(so_far, tile)"
+MASK = "scores = scores.masked_fill(padding, -torch.inf)"
+MASK_LATE = [(MASK, "pass"), ("(scores - m_new).exp()", "(scores - m_new).exp() * ~padding")]
+TOP = "m = top "
+RECEIVED = "(q_tile @ k[..., cols, :].mT - lse[..., None]).exp()"
+SO_FAR = "lse = lse.logaddexp((q_tile @ k[..., cols, :].mT).logsumexp(-1)); p = "
+
+NAMED = {
+    "tile_step": [
+        ([(" * q_tile.shape[-1] ** -0.5", "")], "not scaled"),
+        ([("q_tile.shape[-1]", "v_tile.shape[-1]")], "width of v"),
+        ([(L, "l")], "but l is not"),
+        ([(ACC, "acc")], "but acc is not"),
+        ([("alpha[..., None]", "alpha")], "along the columns"),
+        ([(f"{ACC} + p @ v_tile", "acc + alpha[..., None] * (p @ v_tile)")], "new tile's term"),
+        ([DIVIDED], "misprint"),
+        ([INVERTED], "upside down"),
+        ([("scores - m_new[..., None]", "scores")], "unshifted"),
+        (
+            [(f"{ACC} + p @ v_tile", f"({ACC} + p @ v_tile) / ({L} + p.sum(-1))[..., None]")],
+            "inside the step",
+        ),
+    ],
+    "tiled_forward": [
+        ([("** -0.5", "** -1")], "divided by head_dim"),
+        ([("** -0.5", "** 0.5")], "multiplied by the square root"),
+        ([(ACC, "acc")], "but acc is not"),
+        ([(ACC, "acc"), (L, "l")], "neither l nor acc"),
+        ([(f"{L} + ", "")], "l is replaced"),
+        ([(f"{ACC} + ", "")], "acc is replaced"),
+        *(
+            ([edit, *start], words)
+            for edit, words in (
+                (ON_NEW_TERM, "new tile's"),
+                (DIVIDED, "misprint"),
+                (INVERTED, "upside"),
+            )
+            for start in ([], [FROM_0], [GUARDED])
+        ),
+        ([("m = m_new", "m = m_new + l.log()"), ("= m + l.log()", "= m")], "one variable"),
+        ([("torch.maximum(m, scores.amax(-1))", "scores.amax(-1)")], "its own maximum"),
+        ([FROM_0], "starts at 0"),
+        ([("m = m_new", "pass")], "never kept"),
+        ([("acc / l[..., None]", "acc")], "never divided"),
+        (MADE_ONCE, "made once"),
+        ([("k.shape[-2], block_k", "k.shape[-2] - block_k + 1, block_k")], "leaves out a short"),
+        ([(LSE, "m")], "maximum alone"),
+        ([(LSE, "l.log()")], "log of l alone"),
+        ([(LSE, "m + l")], "not from its log"),
+        ([(LSE, "m * 1.442695 + l.log2()")], "base 2"),
+    ],
+    "keys_outer_forward": [
+        ([("-torch.inf", "0")], "phantom key"),
+        ([(MERGE, "tile")], "only the last block counts"),
+        ([(MERGE, "so_far[0] + tile[0], so_far[1].logaddexp(tile[1])")], "simply added up"),
+    ],
+    "fix_extend_attention": [
+        ([("ones_like", "zeros_like")], "l starts at 0"),
+        ([("ones_like", "zeros_like"), ("), o[..., rows, :]", "), 0")], "count for nothing"),
+        ([(LSE, "m")], "maximum alone"),
+        ([(TOP, "m = top + l.log()")], "a second time"),
+        ([(TOP, "m, l = top + l.log(), torch.ones_like(l)")], "only one of l and acc"),
+        ([(TOP, "m, acc = top + l.log(), acc / l[..., None]"), (LSE, "m")], "only one of l and"),
+    ],
+    "fix_padded_forward": [
+        (MASK_LATE, "still enters the maximum"),
+        ([("j + torch.arange", "torch.arange")], "first block of keys alone"),
+        ([(">= n_k", "> n_k")], "off by one"),
+        ([("fill(padding,", "fill(scores == 0,")], "equals 0"),
+        *(
+            ([("padding, -torch.inf", f"padding, {score}")], "large negative")
+            for score in (-1e4, -1e9, -1e38)
+        ),
+    ],
+    "attention_received": [
+        ([(" * q.shape[-1] ** -0.5", "")], "not scaled"),
+        ([("p.sum(-2)", "p.sum(-1)")], "along each row"),
+        ([("logaddexp", "maximum"), ("logsumexp", "amax")], "never divided"),
+        ([("-torch.inf", "0")], "phantom key"),
+        ([("] += p", "] = p")], "overwrites"),
+        ([(RECEIVED, "(q_tile @ k[..., cols, :].mT).softmax(-1)")], "softmax of its own"),
+        ([("k.split(block_k, -2)", "()"), ("p = ", SO_FAR)], "lse so far"),
+        ([("logaddexp", "maximum")], "largest of its tiles"),
+        ([("torch.logaddexp(lse, ", "(")], "last tile alone"),
+        ([("logaddexp", "add"), ("-torch.inf", "0")], "added up"),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "edits", "words"), [(name, *row) for name, rows in NAMED.items() for row in rows]
+)
+def test_a_usual_mistake_is_named(name, edits, words):
+    assert_named(name, edits, words)
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "rung"),
+    [
+        ("tile_step", (".mT", ".T"), "a batch"),
+        ("tiled_forward", ("v.shape[-1]", "q.shape[-1]"), "every size different"),
+        ("tiled_forward", ("amax", "amin"), "scores that rise by 200"),
+        ("fix_extend_attention", ("amax", "amin"), "some new keys"),
+    ],
+)
+def test_a_fault_with_no_name_fails_on_the_rung_that_explains_it(name, edit, rung):
+    verdict, _ = marked(name, answer(LESSON, name, edit))
+    assert f"wrong with {rung}" in verdict.message
+    assert not verdict.mistakes
 
 
 @pytest.mark.parametrize("name", ["tiled_forward", "fix_extend_attention", "fix_padded_forward"])
 def test_advice_follows_the_result_that_is_wrong(name):
     with pytest.raises(flashlab.CheckFailed, match=r"o is right; lse.*\n.*where lse is made"):
-        flashlab.check(answer(LESSON, name, ("m + l.log()", "m")))
+        flashlab.check(answer(LESSON, name, (LSE, "m - l.log()")))
+
+
+@pytest.mark.parametrize(
+    ("name", "edits"),
+    [
+        ("tile_step", [(".mT", ".T")]),
+        ("tiled_forward", [FROM_0]),
+        ("keys_outer_forward", [(".mT", ".T")]),
+        ("fix_extend_attention", [(".mT", ".T")]),
+        ("fix_padded_forward", MASK_LATE),
+        ("attention_received", [(".mT", ".T")]),
+    ],
+)
+def test_an_honest_answer_with_a_late_fault_earns_a_part(name, edits):
+    assert 0.3 < marked(name, answer(LESSON, name, *edits))[1] < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "fn"),
+    [
+        ("tiled_forward", naive),
+        ("keys_outer_forward", answer(LESSON, "tiled_forward")),
+        ("fix_extend_attention", naive_extension),
+        ("fix_padded_forward", answer(LESSON, "tiled_forward")),
+        ("attention_received", lambda q, k, *_: scores_of(q, k).softmax(-1).sum(-2)),
+    ],
+)
+def test_a_late_fault_does_not_excuse_missing_the_point(name, fn):
+    def without_batches(q, *rest):
+        assert q.ndim == 2
+        return fn(q, *rest)
+
+    verdict, share = marked(name, without_batches)
+    assert "wrong with a batch" in verdict.message
+    assert share == 0
 
 
 def test_the_examples_in_the_statements_are_right():

@@ -1,117 +1,24 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 import flashlab
+from flashlab.course.attempt import try_rung
+from flashlab.course.catalogue import find
 from flashlab.course.lessons.triton_forward import EXERCISES
+from flashlab.course.mistakes.forward_kernel import Kernel, Stacked
+from tests.course.helpers import assert_named, marked
 from tests.course.kernel_helpers import (
     assert_fails_first_at,
     assert_misses_the_point,
     edited,
     verdict,
-    written,
 )
 
 pytestmark = pytest.mark.triton
 
 NAMES = [exercise.name for exercise in EXERCISES]
-
-# Keys down and queries across, base 2, a loop for whole tiles, long rows first, and padded inputs.
-TRANSPOSED = """
-@triton.jit
-def kernel(Q, K, V, O, L, n_q, n_k, pad_q, pad_k, C: tl.constexpr, D: tl.constexpr,
-           BQ: tl.constexpr, BK: tl.constexpr):
-    h, i = tl.program_id(0), (tl.num_programs(1) - 1 - tl.program_id(1)) * BQ
-    r, f = i + tl.arange(0, BQ), tl.arange(0, D)
-    at = (h * pad_q + r)[None, :] * D + f[:, None]
-    q = tl.load(Q + at)
-    m, l = tl.zeros([BQ], tl.float32) - float("inf"), tl.zeros([BQ], tl.float32)
-    acc = tl.zeros([D, BQ], tl.float32)
-    whole = tl.maximum(i + n_k - n_q + 1 if C else n_k, 0) // BK * BK
-    end = tl.minimum(n_k, i + BQ + n_k - n_q) if C else n_k
-    for edge in tl.static_range(2):
-        for j in range(whole if edge else 0, end if edge else whole, BK):
-            c = j + tl.arange(0, BK)
-            kv = (h * pad_k + c)[:, None] * D + f[None, :]
-            s = tl.dot(tl.load(K + kv), q, input_precision="ieee")
-            s *= (1.4426950408889634 * D**-0.5)
-            if edge:
-                s = tl.where(c[:, None] < n_k, s, -float("inf"))
-                if C:
-                    s = tl.where(c[:, None] <= r[None, :] + n_k - n_q, s, -float("inf"))
-            top = tl.maximum(m, tl.max(s, 0))
-            p = tl.where(s > -float("inf"), tl.exp2(s - top[None, :]), 0.0)
-            a = tl.where(m > -float("inf"), tl.exp2(m - top), 0.0)
-            l, m = a * l + tl.sum(p, 0), top
-            v = tl.trans(tl.load(V + kv))
-            acc = tl.dot(v, p.to(q.dtype), acc * a[None, :], input_precision="ieee")
-    tl.store(O + at, acc / tl.maximum(l, 1e-30)[None, :])
-    tl.store(L + h * pad_q + r, (m + tl.log2(l)) * 0.6931471805599453)
-
-def forward(q, k, v, causal, block_q, block_k):
-    (b, h, n_q, d), n_k = q.shape, k.shape[2]
-    q = F.pad(q, (0, 0, 0, -n_q % block_q)).contiguous()
-    k, v = (F.pad(x, (0, 0, 0, -n_k % block_k)).contiguous() for x in (k, v))
-    o, lse = torch.zeros_like(q), torch.zeros(q.shape[:3])
-    kernel[b * h, q.shape[2] // block_q](
-        q, k, v, o, lse, n_q, n_k, q.shape[2], k.shape[2], causal, d, block_q, block_k)
-    return o[:, :, :n_q], lse[:, :, :n_q]
-"""
-
-# The merge rule on (o, lse), a test of each tile in place of a loop bound, and a run-time flag.
-MERGING = """
-from flashlab.kernels.basic.tiles import load_tile, store_tile
-
-@triton.jit
-def kernel(Q, K, V, O, L, n_q, n_k, reach, scale, D: tl.constexpr, BQ: tl.constexpr,
-           BK: tl.constexpr):
-    h = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    r = tl.program_id(2) * BQ + tl.arange(0, BQ)
-    q = load_tile(Q + h * n_q * D, r, n_q, D).to(tl.float32) * scale
-    o, lse = tl.zeros([BQ, D], tl.float32), tl.full([BQ], -float("inf"), tl.float32)
-    for j in range(0, n_k, BK):
-        if j <= tl.max(r) + reach:
-            c = j + tl.arange(0, BK)
-            k = load_tile(K + h * n_k * D, c, n_k, D).to(tl.float32)
-            v = load_tile(V + h * n_k * D, c, n_k, D).to(tl.float32)
-            seen = (c[None, :] < n_k) & (c[None, :] <= r[:, None] + reach)
-            s = tl.where(seen, tl.dot(q, k.T, input_precision="ieee"), -float("inf"))
-            top = tl.maximum(lse, tl.max(s, 1))
-            top = tl.where(top == -float("inf"), 0.0, top)
-            old, p = tl.exp(lse - top), tl.exp(s - top[:, None])
-            total = old + tl.sum(p, 1)
-            o = old[:, None] * o + tl.dot(p, v, input_precision="ieee")
-            o /= tl.maximum(total, 1.0)[:, None]
-            lse = top + tl.log(total)
-    store_tile(O + h * n_q * D, r, n_q, D, o)
-    tl.store(L + h * n_q + r, lse, mask=r < n_q)
-
-def forward(q, k, v, causal, block_q, block_k):
-    (b, h, n_q, d), n_k = q.shape, k.shape[2]
-    o, lse = torch.empty(q.shape), torch.empty(b, h, n_q)
-    kernel[lambda meta: (b, h, triton.cdiv(n_q, meta["BQ"]))](
-        q.contiguous(), k.contiguous(), v.contiguous(), o, lse, n_q, n_k,
-        n_k - n_q if causal else n_k, 1 / math.sqrt(d), D=d, BQ=block_q, BK=block_k)
-    return o.to(q.dtype), lse
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("source", [TRANSPOSED, MERGING], ids=["transposed", "merging"])
-def test_other_styles_pass(source):
-    result = verdict("triton_forward", written(source, "forward"))
-    assert result.status == "passed", result.message
-
-
-@pytest.mark.slow
-def test_the_stack_of_heads_may_be_interleaved_by_the_launcher():
-    interleaved = edited(
-        "shared_keys_forward",
-        ("o, n_rows =", "q = q.transpose(1, 2).contiguous()\n    o, n_rows ="),
-        ("return o", "return o.transpose(1, 2)"),
-        ("rows % n_q", "rows // (n_rows // n_q)"),
-    )
-    result = verdict("shared_keys_forward", interleaved)
-    assert result.status == "passed", result.message
 
 
 def naive(q, k, v, causal):
@@ -144,57 +51,141 @@ def test_work_that_is_not_its_own_kernels_fails(name, attention):
     assert "misses the point" in verdict(name, posed).message
 
 
-def hunted():
-    """The bug hunt's faulty launcher, from the cell above its answer."""
-    return edited("fix_square_forward").__globals__["square_forward"]
+def test_the_hunted_code_is_named_and_earns_nothing():
+    name = "fix_square_forward"
+    result, share = marked(name, edited(name).__globals__["square_forward"])
+    assert (result.climbed, share) == (find(name).head_start, 0)
+    assert ["counted up to block_k" in when for when in result.mistakes] == [True]
 
 
-def test_the_hunted_code_fails_its_check():
-    assert_fails_first_at("fix_square_forward", hunted(), "every size different")
+@pytest.mark.parametrize(
+    ("name", "model"), [("triton_forward", Kernel()), ("shared_keys_forward", Stacked())]
+)
+def test_the_models_are_right_until_they_are_varied(name, model):
+    for rung in find(name).ladder:
+        try_rung(replace(find(name), triton=False), rung, model)
 
 
-HEAD_OF_K = ("head * n_k * d + cols", "head * n_q * d + cols")
-COPIES = ("q, k, v = q.contiguous(), k.contiguous(), v.contiguous()", "pass")
-PADDING = ('scores = tl.where(cols[None, :] < n_k, scores, -float("inf"))', "pass")
-STOP = "stop = tl.minimum(i + block_q, n_q) + (n_k - n_q)"
+ACC, L, LSE = "alpha[:, None] * acc", "alpha * l", "m + tl.log(l)"
 ROUNDED = ("m = m_new", "m, acc = m_new, acc.to(v_tile.dtype).to(tl.float32)")
-MISTAKES = [
-    ("triton_forward", ROUNDED, "large running totals in float16"),
-    ("shared_keys_forward", ROUNDED, "large running totals in float16"),
-    ("triton_key_loop", ("alpha[:, None] * acc", "acc"), "two blocks of keys"),
-    ("triton_key_loop", ("p.to(v_tile.dtype)", "p"), "float16"),
-    (
-        "triton_key_loop",
-        ("tl.maximum(m, tl.max(scores, 1))", "tl.max(scores, 1)"),
-        "scores that fall from +100 to -100",
-    ),
-    ("triton_ragged_heads", PADDING, "a short last block of keys"),
-    ("triton_ragged_heads", ("lse_ptr + head * n_q", "lse_ptr"), "two heads"),
-    ("triton_forward", (STOP, "stop = i + block_q"), "causal, with more keys than queries"),
-    ("triton_forward", ("tl.where(l == 0, 1.0, l)", "l"), "rows that see nothing"),
-    ("triton_forward", ('scores, -float("inf"))', "scores, -1e9)"), "rows that see nothing"),
-    ("fix_square_forward", HEAD_OF_K, "a batch of heads and unequal lengths"),
-    ("fix_square_forward", COPIES, "inputs that are not contiguous"),
-    ("shared_keys_forward", ("rows % n_q", "rows"), "three heads and five queries"),
-    (
-        "shared_keys_forward",
-        ("range(0, n_k, block_k)", "range(0, tl.max(rows) % n_q + 1 + n_k - n_q, block_k)"),
-        "more queries than one block holds",
-    ),
-    ("strided_forward", ("d, d**-0.5,", "d, width**-0.5,"), "a head width of 24"),
-    (
-        "strided_forward",
-        ("max(16, triton.next_power_of_2(d))", "triton.next_power_of_2(d)"),
-        "a head width of 5",
-    ),
-    ("strided_forward", ("c * strides[3]", "c"), "a different layout for each input"),
-]
+ONE_VARIABLE = [(LSE, "m"), ("m = m_new", "m = m_new + tl.log(l)")]
+FIRST_BLOCK = "tl.arange(0, block_k)[:, None] * d + dims[None, :]"
+PADDING = ('scores = tl.where(cols[None, :] < n_k, scores, -float("inf"))', "pass")
+ZEROED = (f"l = {L}", f"p = tl.where(cols[None, :] < n_k, p, 0.0); l = {L}")
+COPIES = ("q, k, v = q.contiguous(), k.contiguous(), v.contiguous()", "pass")
+O_FIRST = [(COPIES[0], f"like = q; {COPIES[0]}"), ("empty_like(q)", "empty_like(like)")]
+STOP = "stop = tl.minimum(i + block_q, n_q) + (n_k - n_q)"
+VISIBLE = "visible(rows, cols, n_q, n_k, causal)"
+TRIANGLE = "visible(rows - i + (j if causal else i), cols, n_q, n_k, causal)"
+STACK = "visible(queries, cols, n_q, n_k, True)"
+
+NAMED = {
+    "triton_key_loop": [
+        ([(ACC, "acc")], "but acc is not"),
+        ([(f"{ACC} + ", "acc + alpha[:, None] * ")], "new tile's term"),
+        ([(ACC, "acc / alpha[:, None]")], "misprint"),
+        ([("exp(m - m_new)", "exp(m_new - m)")], "upside down"),
+        (ONE_VARIABLE, "one variable"),
+        ([(LSE, "m * 1.442695 + tl.log2(l)")], "base 2"),
+        ([("tl.maximum(m, tl.max(scores, 1))", "tl.max(scores, 1)")], "its own maximum"),
+        ([('-float("inf")', "0.0")], "starts at 0"),
+        ([("v_ptr + offsets", f"v_ptr + {FIRST_BLOCK}")], "values stay"),
+        ([("(j + tl.arange", "(tl.arange")], "first block of keys and values again"),
+        ([("tl.program_id(0) * block_q", "tl.program_id(0)")], "one row after"),
+        (
+            [
+                ("dims = ", "span = "),
+                ("dims[", "span["),
+                ("0, d)", "0, block_k)"),
+                ("q, d]", "q, block_k]"),
+            ],
+            "counted up to block_k",
+        ),
+        ([ROUNDED], "overflows float16"),
+    ],
+    "triton_ragged_heads": [
+        ([PADDING], "count as real keys"),
+        ([PADDING, ZEROED], "still enters the maximum"),
+        ([("head * n_k + cols", "cols")], "first head's keys and values"),
+        ([("v_ptr + k_at", "v_ptr + k_at - head * n_k * d")], "but the first head's values"),
+        ([("q_ptr + q_at", "q_ptr + q_at - head * n_q * d")], "first head's queries"),
+    ],
+    "triton_forward": [
+        (
+            [
+                ("triton.cdiv(n_q, block_q)", "(n_q // block_q)"),
+                ("tl.cdiv(n_q, block_q)", "n_q // block_q"),
+            ],
+            "no program for a short",
+        ),
+        ([COPIES], "as if they were contiguous"),
+        (O_FIRST, "allocated with the strides of q"),
+        ([(VISIBLE, TRIANGLE)], "every tile gets"),
+        ([(STOP, "stop = i + block_q")], "end of the key loop"),
+        ([("tl.where(l == 0, 1.0, l)", "l")], "0 / 0"),
+        ([('tl.where(m_new == -float("inf"), 0.0, m_new)', "m_new")], "-inf - (-inf)"),
+        ([('scores, -float("inf"))', "scores, -1e9)")], "large negative"),
+    ],
+    "fix_square_forward": [
+        ([("head * n_k * d + cols", "head * n_q * d + cols")], "heads of k and v"),
+        ([("v_ptr + k_at", "v_ptr + k_at + head * (n_q - n_k) * d")], "heads of k are found"),
+        ([COPIES], "as if they were contiguous"),
+    ],
+    "shared_keys_forward": [
+        ([(ACC, "acc")], "but acc is not"),
+        ([(ACC, "acc"), ("64, 64", "64, 32")], "but acc is not"),
+        ([ROUNDED], "overflows float16"),
+        ([(STACK, STACK.replace("True", "False"))], "no score is masked"),
+        ([(STACK, "visible(queries, cols, n_k, n_k, True)")], "first query with the first key"),
+        ([("rows % n_q", "rows")], "later heads see the future"),
+        ([(STACK, "visible(rows, cols, n_rows, n_k, True)")], "one long sequence"),
+        ([(" + entry * n_k * d", "")], "every batch entry"),
+        ([("range(0, n_k,", "range(0, tl.max(rows) % n_q + 1 + n_k - n_q,")], "block's last row"),
+    ],
+    "strided_forward": [
+        ([("d, d**-0.5,", "d, width**-0.5,")], "padded width"),
+        ([("k.stride(), v.stride()", "q.stride(), q.stride()")], "heads of k and v"),
+        ([("b * strides[0]", "b * tl.num_programs(1) * strides[1]")], "run together"),
+        ([("c * strides[3]", "c")], "side by side"),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "edits", "words"),
+    [
+        pytest.param(name, *row, marks=[pytest.mark.slow] * (name != "triton_key_loop"))
+        for name, rows in NAMED.items()
+        for row in rows
+    ],
+)
+def test_a_usual_mistake_is_named(name, edits, words):
+    assert_named(name, edits, words)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "edit", "label"), MISTAKES)
-def test_a_mistake_is_caught_on_its_own_rung(name, edit, label):
+@pytest.mark.parametrize(
+    ("name", "edit", "label"),
+    [
+        ("triton_key_loop", ("p.to(v_tile.dtype)", "p"), "float16"),
+        ("triton_ragged_heads", ("lse_ptr + head * n_q", "lse_ptr"), "two heads"),
+        ("shared_keys_forward", ("rows, 64)", "rows, 65)"), "more queries than one block holds"),
+        ("strided_forward", ("max(16, ", "max(1, "), "a head width of 5"),
+    ],
+)
+def test_a_fault_with_no_name_is_caught_on_its_own_rung(name, edit, label):
     assert_fails_first_at(name, edited(name, edit), label)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("edits", "earns"), [([], True), ([("    grid =", "    block_k = 16\n    grid =")], False)]
+)
+def test_a_kernel_for_one_head_earns_a_part_only_in_the_tiles_asked_for(edits, earns):
+    name = "triton_ragged_heads"
+    result, share = marked(name, edited(name, ("head * n_k + cols", "cols"), *edits))
+    assert "wrong with two heads" in result.message
+    assert (share > 0) == earns
 
 
 def test_a_result_that_kept_its_inputs_layout_is_pointed_out():
@@ -208,7 +199,7 @@ def test_a_result_that_kept_its_inputs_layout_is_pointed_out():
 
 
 def test_a_wrong_lse_alone_gets_its_own_advice():
-    fn = edited("triton_key_loop", ("m + tl.log(l)", "tl.log(l)"))
+    fn = edited("triton_key_loop", (LSE, "m - tl.log(l)"))
     assert "The weights are right" in verdict("triton_key_loop", fn).message
 
 
@@ -220,38 +211,43 @@ ONE_HEAD_EACH = (
     ),
 )
 POINTS = [
-    pytest.param(
-        "triton_key_loop",
-        [('tl.full([block_q], -float("inf"), tl.float32)', '-float("inf")')],
-        "not on a GPU",
-        marks=pytest.mark.slow,
-    ),
     ("triton_forward", [(STOP, "pass")], "only 6 of the 12 tiles"),
     ("triton_forward", [("    grid =", "    block_k = 16\n    grid =")], "never made a 32 by 64"),
     (
         "triton_forward",
         [("    grid =", "    block_q, block_k = block_k, block_q\n    grid =")],
-        "among 4 of the 6 programs",
+        "among 2 of the 3 programs",
     ),
     ("shared_keys_forward", ONE_HEAD_EACH, "where the budget is 98,304"),
     ("shared_keys_forward", [("64), batch", "32), batch"), ("64, 64", "32, 64")], "the budget"),
     ("shared_keys_forward", [("64, 64", "64, 128")], "at once"),
     ("strided_forward", [("    width =", "    k = k.contiguous()\n    width =")], "its strides"),
-    pytest.param(
-        "triton_forward",
-        [
-            ("l, acc = tl.zeros([block_q], tl.float32)", "l, acc = 0.0"),
-            ("tl.where(l == 0, 1.0, l)", "(l + 0 * tl.sum(acc, 1))"),
-        ],
-        "not on a GPU",
-        marks=pytest.mark.slow,
-    ),
 ]
 
 
 @pytest.mark.parametrize(("name", "edits", "words"), POINTS)
 def test_right_values_can_miss_the_point(name, edits, words):
     assert_misses_the_point(name, edited(name, *edits), words)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "edits"),
+    [
+        ("triton_key_loop", [('tl.full([block_q], -float("inf"), tl.float32)', '-float("inf")')]),
+        (
+            "triton_forward",
+            [
+                ("l, acc = tl.zeros([block_q], tl.float32)", "l, acc = 0.0"),
+                ("tl.where(l == 0, 1.0, l)", "(l + 0 * tl.sum(acc, 1))"),
+            ],
+        ),
+    ],
+)
+def test_a_total_that_starts_as_a_plain_number_does_not_compile(name, edits):
+    result = verdict(name, edited(name, *edits), rungs=["one tile"])
+    assert "the values are right" in result.message
+    assert "not on a GPU" in result.message
 
 
 def test_the_statements_examples():

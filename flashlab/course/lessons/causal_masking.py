@@ -225,6 +225,12 @@ EXERCISES = (
                 "More keys than queries",
             ),
             _sizes(
+                "keys beyond the number of queries",
+                (12, 12, 18, 2, 3),
+                "Which of the two lengths says where the keys end?",
+                "More keys than queries",
+            ),
+            _sizes(
                 "keys that every query sees",
                 (0, 6, 18, 2, 3),
                 "No query comes before query 0.",

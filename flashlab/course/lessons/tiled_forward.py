@@ -78,8 +78,8 @@ def _with_earlier(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
     return q, k, v, torch.randn_like(o), lse + torch.randn_like(lse)
 
 
-def _with_earlier_shifted(shift: float) -> tuple[Any, ...]:
-    q, k, v, o, lse = _with_earlier(*qkv(5, 10, 8))
+def _with_earlier_shifted(shift: float, **scores: Any) -> tuple[Any, ...]:
+    q, k, v, o, lse = _with_earlier(*qkv(5, 10, 8, **scores))
     return q, k, v, o * (shift > -torch.inf), lse + shift, 4, 4
 
 
@@ -101,6 +101,17 @@ def _with_a_zero_score() -> tuple[Any, ...]:
 
 def _received(q: Tensor, k: Tensor, *blocks: int) -> Tensor:
     return (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1).sum(-2)
+
+
+def _no_larger_tiles(answer: Answer) -> None:
+    """`tiled` is content with one sweep in tiles of the right size, and this answer makes two."""
+    for block_q, block_k in (12, 6), (6, 12):
+        ops = trace(answer, *qkv(24, 24, 3)[:2], block_q, block_k).ops
+        if (largest := max(op.numel * bool(op.flops) for op in ops)) > block_q * block_k:
+            raise Wrong(
+                f"Given block_q = {block_q} and block_k = {block_k}, it makes {largest} scores at "
+                "once. Every sweep must keep to tiles of block_q by block_k."
+            )
 
 
 def _without_values(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -223,6 +234,11 @@ EXERCISES = (
                 "Is every exponent at most 0?",
             ),
             Rung(
+                "some new keys that far outweigh the earlier",
+                lambda: _with_earlier_shifted(-200, near=100, negated=slice(6)),
+                "Is every exponent at most 0?",
+            ),
+            Rung(
                 "no earlier keys",
                 lambda: _with_earlier_shifted(-torch.inf),
                 "With o = 0 and lse = -inf, the result is attention over the new keys alone.",
@@ -284,7 +300,7 @@ EXERCISES = (
             query_blocks="Every block of queries adds to the same totals.",
             key_blocks="When you add a weight to a column's total, is that weight final?",
         ),
-        rules=[tiled(_without_values)],
+        rules=[tiled(_without_values), _no_larger_tiles],
         mistakes=received.MISTAKES,
         tiles={"received": ("block_k",)},
         hints=(

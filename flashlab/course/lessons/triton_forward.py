@@ -47,6 +47,10 @@ def _with_flag(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Any, ...]
     return q, k, v, causal
 
 
+def _by_columns(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Any, ...]:
+    return tuple(x.mT.contiguous().mT for x in (q, k, v))
+
+
 def _forward(q: Tensor, k: Tensor, v: Tensor, *blocks: int) -> tuple[Tensor, Tensor]:
     return cases.forward(q, k, v)
 
@@ -285,10 +289,20 @@ EXERCISES = (
             ),
             Rung("a head width of 5", case(_unmasked, 3, 4, d=5), "tl.dot sums over 16 or more."),
             Rung(
+                "a batch that is not contiguous",
+                case(_unmasked, 3, 4, heads=(2, 2), transposed=True),
+                "The step from one batch entry to the next need not be heads times the step from "
+                "one head to the next.",
+            ),
+            Rung(
+                "inputs stored column by column",
+                case(_by_columns, 3, 4),
+                "The step from one feature to the next need not be 1.",
+            ),
+            Rung(
                 "slices of one projection",
                 _from_one_projection,
-                "The step from one batch entry to the next need not be heads times the step from "
-                "one head to the next. What are the strides of the o that you allocate?",
+                "These inputs have gaps. What are the strides of the o that you allocate?",
             ),
             Rung(
                 "a different layout for each input",

@@ -71,7 +71,7 @@ MERGED = through(
         # A loop that merges keeps no m or l, so it has no guards on them to get wrong.
         *(m for m in _ANY_CAUSAL if (m.section, m.lesson) != EMPTY),
         Mistake(
-            "a tile's triangle is moved the wrong way, so that tiles below the diagonal are hidden",
+            "tiles below the diagonal count for nothing, as when the triangle moves the wrong way",
             Forward(
                 visible=lambda t: t.keys - t.j <= t.queries - t.i + (t.j - t.i) + t.diagonal,
             ),

@@ -185,6 +185,11 @@ RESCALING = [
         *BIGGER,
     ),
     Mistake(
+        "l is replaced by each tile's sum instead of added to",
+        Forward(new_l=lambda alpha, l, new: new),
+        *ROWS,
+    ),
+    Mistake(
         "acc is replaced by each tile's term instead of added to",
         Forward(new_acc=lambda alpha, acc, new: new),
         *ROWS,
@@ -199,6 +204,7 @@ ONE_VARIABLE = Mistake(
     Forward(kept=lambda m, l, acc: (m + l.log(), l, acc), lse=lambda m, l: m),
     *TWO_IN_ONE,
 )
+UNDIVIDED = Mistake("acc is never divided by l", Forward(o=lambda acc, l: acc), *ROWS)
 
 # Mistakes in how the totals start and end.
 TOTALS = [
@@ -210,7 +216,12 @@ TOTALS = [
     Mistake(_NEW_TERM, replace(_ON_NEW_TERM, first_m=0), *ROWS),
     Mistake(_DIVIDED, replace(AS_MISPRINTED, first_m=0), *_MISPRINT),
     Mistake(_UPSIDE_DOWN, Forward(alpha=_inverted, first_m=0), *BIGGER),
-    Mistake("acc is never divided by l", Forward(o=lambda acc, l: acc), *ROWS),
+    UNDIVIDED,
+    Mistake(
+        "the new maximum is never kept, so that m is -inf at every tile and at the end",
+        Forward(kept=lambda m, l, acc: (m - torch.inf, l, acc)),
+        *ROWS,
+    ),
     Mistake(
         "l and acc start again at each block of keys, so that only the last block counts",
         Forward(visits=lambda tile: tile.j + tile.block_k >= tile.n_k),
@@ -290,10 +301,11 @@ _MASKING = [
         Forward(visible=lambda tile: tile.keys <= tile.queries + tile.diagonal + 1),
         *_FUTURE,
     ),
-    Mistake(
+    *versions(
         "the mask lines up the first query with the first key, not the last with the last",
+        LENGTHS,
         Forward(visible=lambda tile: tile.keys <= tile.queries),
-        *LENGTHS,
+        Forward(visible=lambda tile: (tile.keys <= tile.queries) | tile.whole),
     ),
     *versions(
         "every tile gets the diagonal tile's triangular mask",

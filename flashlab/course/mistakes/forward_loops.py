@@ -100,6 +100,7 @@ EXTENDING = through(
     [
         *_ANY_LOOP,
         forward.ONE_VARIABLE,
+        forward.UNDIVIDED,
         Mistake(
             "the log of l goes into m after each tile, and then into lse a second time",
             Forward(kept=lambda m, l, acc: (m + l.log(), l, acc)),

@@ -35,6 +35,11 @@ class Tile:
         return min(self.i + self.block_q, self.n_q)
 
     @property
+    def whole(self) -> bool:
+        """Whether a causal mask hides none of it, so that an answer may leave the mask off."""
+        return self.j + self.block_k - 1 <= self.i + self.diagonal
+
+    @property
     def padding(self) -> Tensor:
         """Which of its columns lie past the last key, if it is filled out to `block_k` of them."""
         return self.j + torch.arange(self.block_k) >= self.n_k
