@@ -37,8 +37,8 @@ def init(folder: Path, solutions: bool | None, restore: str | None) -> None:
         raise click.ClickException(str(error)) from None
     except OSError as error:
         raise click.ClickException(
-            f"Cannot write the course in {folder}: {error.strerror}. Nothing there was changed or "
-            "lost. It takes a folder that you may write to, and about 2 MB."
+            f"Cannot write the course in {folder}: {error.strerror}. No file that was there has "
+            "changed. It takes a folder that you may write to, and about 2 MB."
         ) from None
 
 

@@ -119,7 +119,8 @@ class Scene:
             if read is None or read.all() or not read.any():
                 continue
             # A right kernel skips elements too, but only those that make no difference.
-            changed = x.where(read, x + 1 if x.is_floating_point() else (x == 0).to(x.dtype))
+            # The change is no mere shift, which softmax would ignore.
+            changed = x.where(read, 1 - 2 * x if x.is_floating_point() else (x == 0).to(x.dtype))
             if self._gives(self.reference, {name: changed}, self.right) is False:
                 return (
                     f"No program loaded {element(name, ~read)} ({int((~read).sum()):,} of "

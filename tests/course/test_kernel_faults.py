@@ -16,6 +16,7 @@ ADD, COPY, SOFTMAX, MATMUL = "scale_and_add", "strided_copy", "row_softmax", "ti
 STORE = "tl.store(out_ptr + offsets, alpha * x + y, mask=inside)"
 FLOOR = "triton.cdiv(len(x), block)", "len(x) // block"
 FIRST_L, LAST_IN_LOOP = "l = tl.zeros([], tl.float32)", "        m = m_new\n"
+BAD_ASSEMBLY = "tl.inline_asm_elementwise('guess $0, $1;', '=r,r', [n], tl.int32, False, 1)"
 REFUSED = "not on a GPU"
 
 
@@ -58,6 +59,12 @@ FAULTS = {
         [("cols * b_stride_col", "cols * 0")],
         "No program loaded b[0, 1] (240 of 256",
         ["b = tl.load("],
+    ),
+    "a row stride of nothing": (
+        SOFTMAX,
+        [("    x_ptr += row * n\n", "")],
+        "No program loaded x[1, 0] (14 of 21",
+        ["s = tl.load(x_ptr + cols, mask=cols < n, other", "s = tl.load(x_ptr + cols, mask"],
     ),
     "strides that are ignored": (
         MATMUL,
@@ -186,13 +193,8 @@ REFUSALS = {
     ),
     "what only the assembler refuses": (
         ADD,
-        [
-            (
-                "x_ptr + offsets,",
-                "x_ptr + offsets, cache_modifier='.cv', eviction_policy='evict_last',",
-            )
-        ],
-        "cannot be combined",
+        [first_in_kernel("if n < 0:", f"    {BAD_ASSEMBLY}")],
+        "Not a name of any known instruction",
         ["scale_and_add_kernel["],
     ),
 }

@@ -249,7 +249,7 @@ def test_a_spoiled_solution_is_told_its_mistake(name, words):
             2 / 5,
             ("(x, y, out, alpha,", "(alpha * x, y, out, 1,"),
         ),
-        ("strided_copy", "the same offsets", 4 / 8, ("[grid](x,", "[grid](x.clone(),")),
+        ("strided_copy", "the same offsets", 4 / 8, ("    y =", "    block_rows = 8\n    y =")),
         ("fix_row_variance", "float16", 3 / 5, ("x.shape[1], block)", "x.shape[1], 128)")),
         ("row_softmax", "starts at 0", 5 / 10, (START, START + LOOP + EXTRA_PASS)),
         (

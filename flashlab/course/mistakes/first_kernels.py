@@ -50,7 +50,7 @@ def _rounded_down(n: int, block: int) -> int:
 
 def _stored(x: Tensor, *ends: int) -> Tensor:
     """`x`, where programs reach only this far along its last dimensions."""
-    part = (..., *map(slice, ends))
+    part = (slice(None),) * (x.ndim - len(ends)) + tuple(map(slice, ends))
     result = torch.full(x.shape, torch.nan, dtype=x.dtype)
     result[part] = x[part]
     return result
