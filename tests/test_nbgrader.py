@@ -37,6 +37,8 @@ NOISY = """
 def noisy(answer):
     import functools, logging, sys, warnings
 
+    logging.basicConfig()
+
     @functools.wraps(answer)
     def wrapped(*args, **options):
         warnings.warn("a warning")

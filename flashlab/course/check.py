@@ -4,8 +4,8 @@ import copy
 import sys
 import textwrap
 from collections import Counter
-from contextlib import redirect_stderr
 from typing import Any
+from unittest import mock
 
 from flashlab.course import catalogue
 from flashlab.course.below_failure import show_below
@@ -29,7 +29,8 @@ def check(answer: Answer, name: str | None = None) -> None:
             f"but got {type(answer).__name__}"
         )
     exercise = catalogue.find(_name_of(answer if name is None else name))
-    with redirect_stderr(sys.stdout):  # nbgrader gives 0 to a check that writes to stderr
+    # nbgrader gives 0 to a check that writes to stderr. A logger may already hold that stream.
+    with mock.patch.object(sys.stderr, "write", sys.stdout.write):
         verdict = judge(exercise, answer)
     if verdict.case is not None:
         _last_failed = verdict.case

@@ -1,5 +1,7 @@
 """The engine, by way of lesson 03's exercises."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -55,6 +57,14 @@ def test_a_pass_is_one_line_and_returns_nothing(right, capsys):
 )
 def test_faults_of_form_are_named(right, spoil, message):
     assert message in failure(lambda x, block: spoil(*right(x, block)))
+
+
+def test_what_an_answer_writes_to_stderr_comes_out_on_stdout(right, capsys):
+    held = sys.stderr
+    flashlab.check(lambda x, block: print("careful", file=held) or right(x, block), NAME)
+    print("after", file=held)
+    out, err = capsys.readouterr()
+    assert ("careful" in out, err) == (True, "after\n")
 
 
 def test_an_argument_must_be_left_alone(right):
