@@ -213,7 +213,7 @@ SPOILED = {
     },
     "cross_entropy_backward": {
         "only the loss's lse term": TARGETS_AFTER[:1],
-        "the wrong sign": [("p - is_target.to(p.dtype)", "is_target.float() - p")],
+        "minus the loss": [("p - is_target.to(p.dtype)", "is_target.float() - p")],
         "the mean over the tokens": [("return dh, dw", "return dh / len(h), dw / len(h)")],
         "attention's scale": [
             ("p - is_target.to(p.dtype)", "(p - 1 * is_target) / w.shape[1] ** 0.5")

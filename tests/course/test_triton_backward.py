@@ -163,8 +163,9 @@ DP = 'tl.dot(do_tile, v_tile.T, input_precision="ieee")'
 PRODUCTS = "do_tile.to(tl.float32) * o_tile.to(tl.float32)"
 CONTIGUOUS = "q, k, v, lse, do, delta = (x.contiguous() for x in (q, k, v, lse, do, delta))"
 MY_DP, MY_P = "times(do_tile, v_tile.T)", "p = shifted_exp(scores, lse[:, None])"
+MY_SCORES = "times(q_tile, k_tile.T) * scale"
 MY_TRIANGLE = (
-    "masked_scores(q_tile, k_tile, rows - i * causal, cols - j * causal, n_q, n_k, scale, causal)"
+    "masked_scores(q_tile, k_tile, rows - causal * i, cols - causal * j, n_q, n_k, scale, causal)"
 )
 NOT_CAUSAL = "p = tl.where(visible(rows, cols, n_q, n_k, False), p, 0.0)"
 
@@ -276,12 +277,7 @@ LATE = {
         "in the backward pass, every tile gets": [
             (MY_P, f"scores = {MY_TRIANGLE}\n        {MY_P}"),
         ],
-        "keys past the end keep": [
-            (
-                MY_P,
-                f"if not causal:\n            scores = times(q_tile, k_tile.T) * scale\n        {MY_P}",
-            )
-        ],
+        "keys past the end keep": [(MY_P, f"if not causal: scores = {MY_SCORES}\n        {MY_P}")],
         "whose lse is -inf": [(MY_P, "p = tl.exp(scores - lse[:, None])")],
     },
 }

@@ -53,7 +53,7 @@ MISTAKES = [
         _SOFTMAX,
     ),
     Mistake(
-        "both terms have the wrong sign, which gives the gradients of minus the loss",
+        "the sign is the wrong way round, as in a gradient of minus the loss",
         CrossEntropy(dz=lambda p, is_target: is_target - p),
         _SOFTMAX,
     ),
