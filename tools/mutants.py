@@ -6,12 +6,14 @@ tests/course/equivalent/LESSON.toml. Run from the repository's root: python -m t
 
 import ast
 import copy
+import io
 import random
 import signal
 import sys
 import tomllib
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
@@ -122,7 +124,8 @@ def _stop(*_: object) -> NoReturn:
 
 def survives(exercise: Exercise, mutant: Mutant, *, naming: Counter[bool] | None = None) -> bool:
     """Whether the check passes it. `naming` counts the failures that do and do not name a cause."""
-    fn = answer(exercise.lesson, exercise.name, (_cell(exercise), mutant.source))
+    with redirect_stdout(io.StringIO()):  # the cells above it may print
+        fn = answer(exercise.lesson, exercise.name, (_cell(exercise), mutant.source))
     before = signal.signal(signal.SIGVTALRM, _stop)
     signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS / 10)
     try:

@@ -112,6 +112,8 @@ def grade(
             chosen = assignments.load(assignment) if assignment else assignments.Assignment()
             known = catalogue.exercises() | {e.name: e for e in chosen.exercises}
             submissions = intake.find([own] if own else paths, known.values(), stack)
+            if own or (outputs.gradescope and not intake.is_plainly_a_class(submissions)):
+                submissions = [intake.as_one(submissions)]
             outputs.prepare(submissions, inputs=[*paths, assignment, chosen.own_file])
         except Refused as refusal:
             raise click.UsageError(str(refusal)) from None

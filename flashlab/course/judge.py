@@ -90,7 +90,7 @@ def rules_of(exercise: Exercise, rungs: Sequence[Rung]) -> Iterator[Rule]:
         # A Triton answer was watched on every rung, and this slows the interpreter severalfold.
         for rung in (rungs[0], rungs[-1])[: 1 if exercise.triton else 2]:
             arguments = rung.arguments()
-            with own_work(exercise.may_call):
+            with own_work(exercise):
                 answer(*arguments)
 
     yield is_own_work

@@ -188,6 +188,13 @@ def under_a_mask(
             heads=(1, 2),
             dtype=torch.float16,
         ),
+        rung(
+            "a tile with one visible score",
+            17,
+            18,
+            "Query 15 sees key 16, and that is enough to make their tile needed. Is it visited?",
+            bounds_section,
+        ),
     ]
 
 

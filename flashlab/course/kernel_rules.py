@@ -157,15 +157,19 @@ def skips_hidden_tiles(pose: Pose) -> Rule:
     """With `causal`, no product is computed for a tile that the mask hides completely."""
 
     def rule(answer: Answer) -> None:
-        masked, full = (
-            trace(answer, *case(pose, 64, 48, causal=causal)()).flops for causal in (True, False)
-        )
-        if (done := 12 * masked / full) > 6.5:
-            raise Wrong(
-                "With 64 queries, 48 keys and tiles of 16 by 16, only 6 of the 12 tiles hold a "
-                f"visible score, but it did the work of about {done:.0f}. A hidden tile should "
-                "not be computed and then masked: leave it out of every loop."
+        for n_q, n_k, needed in (32, 32, 3), (64, 48, 6):  # first with no row that sees nothing
+            tiles = n_q * n_k // 16**2
+            masked, full = (
+                trace(answer, *case(pose, n_q, n_k, causal=causal)()).flops
+                for causal in (True, False)
             )
+            if (done := tiles * masked / full) > needed + 0.5:
+                raise Wrong(
+                    f"With {n_q} queries, {n_k} keys and tiles of 16 by 16, only {needed} of the "
+                    f"{tiles} tiles hold a visible score, but it did the work of about {done:.0f}. "
+                    "A hidden tile should not be computed and then masked: leave it out of every "
+                    "loop."
+                )
 
     return rule
 

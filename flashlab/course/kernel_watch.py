@@ -52,7 +52,7 @@ def run_watched(exercise: Exercise, run: Answer, *arguments: Any) -> Any:
 
     if problem := next(_not_its_work(own, borrowed, authorship.ops, authors), None):
         try:  # naming the function that it called says more than naming what that one did
-            with own_work(exercise.may_call):
+            with own_work(exercise):
                 run(*arguments)
         except Wrong as wrong:
             problem = str(wrong)

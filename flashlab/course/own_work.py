@@ -2,32 +2,35 @@
 
 import inspect
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from flashlab.course.exercise import Wrong
+from flashlab.course.exercise import Exercise, Wrong
 
 _OURS = (
     "flashlab.algorithms",
     "flashlab.attention",
+    "flashlab.course.mistakes",
     "flashlab.kernels.basic",
     "flashlab.kernels.portable",
     "flashlab.measure.cost",
     "flashlab.pattern",
 )
+_CHECKS = ("flashlab.", "own_exercises_")
 _THEIRS = ("torch", "flash_attn", "xformers")
 _ATTENTION = ("scaled_dot_product", "multi_head_attention", "flex_attention", "flash_attn")
 _IS_FUNCTION = inspect.CO_OPTIMIZED  # not the body of a module or class, which an import runs
 
 
 @contextmanager
-def own_work(may_call: Collection[str]) -> Iterator[None]:
+def own_work(exercise: Exercise) -> Iterator[None]:
     """Raise `Wrong` on leaving if the code inside called an implementation that it may not.
 
     It watches calls as they happen, so an alias or a helper in between changes nothing.
     """
+    may_call, reference = exercise.may_call, getattr(exercise.reference, "__code__", None)
     borrowed: list[str] = []
     excused: list[FrameType] = []  # an allowed function's frame, until it returns
 
@@ -37,7 +40,9 @@ def own_work(may_call: Collection[str]) -> Iterator[None]:
                 excused.clear()
         elif event == "call":
             module, name = frame.f_globals.get("__name__") or "", frame.f_code.co_qualname
-            if module.startswith(_OURS) and frame.f_code.co_flags & _IS_FUNCTION:
+            if frame.f_code is reference and module.startswith(_CHECKS):
+                borrowed.append("the check's own reference")
+            elif module.startswith(_OURS) and frame.f_code.co_flags & _IS_FUNCTION:
                 if name.partition(".")[0] in may_call:
                     excused.append(frame)
                 else:

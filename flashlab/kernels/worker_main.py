@@ -55,7 +55,7 @@ class _Relay(io.TextIOBase):
         return len(text)
 
 
-class _CudaMeansCpu(TorchFunctionMode):
+class CudaMeansCpu(TorchFunctionMode):
     """Code that was written beside a GPU may ask for one by name."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -74,7 +74,7 @@ def _answer(request: bytes) -> tuple[str, bytes]:
         fn, args, (grad, dtype, random_state) = shipping.unpack(request)
         torch.set_default_dtype(dtype)
         torch.set_rng_state(random_state)
-        with torch.set_grad_enabled(grad), _CudaMeansCpu():
+        with torch.set_grad_enabled(grad), CudaMeansCpu():
             result = fn(*args)
         return "returned", shipping.pack(result)
     except SystemExit:

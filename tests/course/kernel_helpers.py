@@ -24,7 +24,7 @@ def verdict(name, fn, *, rungs=None):
     if rungs:
         ladder = [rung for rung in exercise.ladder if rung.label in rungs]
         assert len(ladder) == len(rungs)
-        exercise = dataclasses.replace(exercise, ladder=ladder)
+        exercise = dataclasses.replace(exercise, ladder=ladder, head_start=0)
     return judge(exercise, fn)
 
 

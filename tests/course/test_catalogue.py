@@ -24,7 +24,14 @@ def by_values_alone(exercise):
     )
 
 
-@pytest.mark.parametrize("exercise", EVERY)
+# Each mistake is tried against every other, so a long catalogue is slow.
+@pytest.mark.parametrize(
+    "exercise",
+    [
+        pytest.param(e, id=e.name, marks=[pytest.mark.slow] * (len(e.mistakes) > 25))
+        for e in exercises().values()
+    ],
+)
 def test_each_mistake_fails_with_its_own_message(exercise):
     assert len({m.when for m in exercise.mistakes}) >= 2
     plain = by_values_alone(exercise)

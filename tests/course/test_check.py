@@ -11,6 +11,7 @@ import flashlab
 from flashlab.course.catalogue import find
 from flashlab.course.exercise import Exercise, Rung
 from flashlab.course.judge import judge
+from flashlab.course.mistakes.forward import Forward
 from tests.course.helpers import answer
 
 NAME = "online_softmax_stats"
@@ -139,6 +140,11 @@ alias = functional.scaled_dot_product_attention
 def test_borrowed_attention_is_noticed(borrower):
     exercise = toy(lambda x: alias(x, x, x), lambda: (torch.randn(4, 8),))
     assert "the exercise is to write that yourself" in judge(exercise, borrower).message
+
+
+def test_the_checks_own_implementations_are_not_an_answer():
+    assert "the check's own reference" in judge(find("unmerge"), find("unmerge").reference).message
+    assert "write that yourself" in judge(find("tiled_forward"), Forward()).message
 
 
 def test_an_allowed_function_may_call_what_it_likes():

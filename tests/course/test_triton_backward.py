@@ -353,15 +353,15 @@ def test_the_capstones_forward_pass_is_judged_without_its_backward():
 START = "start = tl.maximum(j - (n_k - n_q), 0) // block_q * block_q"
 STORE = "tl.store(dbias_ptr + at, dbias, mask=real)"
 POINTS = [
-    ("triton_dk_dv", [(START, "pass")], "only 6 of the 12 tiles"),
-    ("triton_dq", [("    if causal:", "    if False:")], "only 6 of the 12 tiles"),
+    ("triton_dk_dv", [(START, "pass")], "only 3 of the 4 tiles"),
+    ("triton_dq", [("    if causal:", "    if False:")], "only 3 of the 4 tiles"),
     (
         "triton_dbias",
         [("empty_like", "zeros_like"), ("tl.store(dbias_ptr", "tl.atomic_add(dbias_ptr")],
         "with atomics",
     ),
     ("triton_dbias", [(f"\n    {STORE}", f"\n        {STORE}")], "store it once"),
-    pytest.param(CAPSTONE, [(START, "pass")], "only 6 of the 12", marks=pytest.mark.slow),
+    pytest.param(CAPSTONE, [(START, "pass")], "only 3 of the 4", marks=pytest.mark.slow),
 ]
 
 

@@ -211,7 +211,7 @@ ONE_HEAD_EACH = (
     ),
 )
 POINTS = [
-    ("triton_forward", [(STOP, "pass")], "only 6 of the 12 tiles"),
+    ("triton_forward", [(STOP, "pass")], "only 3 of the 4 tiles"),
     ("triton_forward", [("    grid =", "    block_k = 16\n    grid =")], "never made a 32 by 64"),
     (
         "triton_forward",

@@ -1,6 +1,7 @@
 """Grade a class: decide what counts for each student, and run the notebooks in parallel."""
 
 import os
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -47,6 +48,7 @@ class _Plan:
     jobs: list[_Job] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    not_run: dict[HandedIn, None] = field(default_factory=dict)  # their written answers still count
 
 
 def default_jobs(settings: Settings) -> int:
@@ -98,7 +100,7 @@ def grade(
 
 
 def _plan(submission: Submission, exercises: Sequence[Exercise]) -> _Plan:
-    plan = _Plan(submission)
+    plan = _Plan(submission, notes=list(filter(None, [submission.doubt])))
     chosen: dict[HandedIn, list[Exercise]] = defaultdict(list)
     claims = {e.lesson: counting(submission.work, e.lesson) for e in exercises}
     for exercise in exercises:
@@ -120,6 +122,8 @@ def _plan(submission: Submission, exercises: Sequence[Exercise]) -> _Plan:
     for each, its in chosen.items():
         beside = [m for m in submission.modules if m.parts[:-1] == each.file.parts[:-1]]
         plan.jobs.append(_Job(each.file, beside, its))
+    every = (each for files in claims.values() for each in files)
+    plan.not_run = {e: None for e in every if e not in chosen and not e.untouched and not e.problem}
     plan.notes += _left_out(submission, claims)
     return plan
 
@@ -133,16 +137,18 @@ def _problem(submission: Submission, lesson: str, files: Sequence[HandedIn]) -> 
     if not submission.work:
         return "Nothing that was handed in is a notebook (.ipynb)."
     nameless = [each for each in submission.work if each.problem and not each.lessons]
+    if any(each.sure for each in submission.work):  # then a PDF is likelier to be a write-up
+        nameless = [each for each in nameless if re.search(r"\.(ipynb|zip)$", each.file.name, re.I)]
     return " ".join(each.problem for each in (files or nameless)[:3])
 
 
 def _left_out(submission: Submission, claims: dict[str, list[HandedIn]]) -> Iterator[str]:
     used = [each for files in claims.values() for each in files]
     for each in submission.work:
-        if each in used or each.untouched or (each.problem and not each.lessons):
+        if each in used or not each.begun:
             continue
         if not each.lessons:
-            yield f"{each.file.name} holds no exercise, so it was left out."
+            yield each.problem or f"{each.file.name} holds no exercise, so it was left out."
         elif others := [other for lesson in each.lessons for other in claims.get(lesson, ())]:
             yield f"{each.file.name} was left out in favour of {others[0].file.name}."
         else:
@@ -154,7 +160,7 @@ def _do(job: _Job, settings: Settings, cancel: threading.Event) -> None:
         book = notebook.read(job.file)
         job.written = list(book.written())
         sitting = Sitting(book, job.exercises, settings)
-        sitting.run(dict(_modules(job, settings)), cancel)
+        sitting.run(dict(_modules(job)), cancel)
         job.marks, job.notes = sitting.marks(), [f"{job.file.name}: {n}" for n in sitting.notes()]
     except Interrupted:
         raise
@@ -164,13 +170,11 @@ def _do(job: _Job, settings: Settings, cancel: threading.Event) -> None:
     job.worth_retrying = any(mark.points is None for mark in job.marks)
 
 
-def _modules(job: _Job, settings: Settings) -> Iterator[tuple[str, bytes]]:
+def _modules(job: _Job) -> Iterator[tuple[str, bytes]]:
     for module in job.modules[:_MOST_MODULES]:
         if module.name.removesuffix(".py").isidentifier():
             with suppress(Unreadable):
                 yield module.name, module.read(_LARGEST_MODULE)
-    if own := settings.assignment.own_file:
-        yield own.name, own.read_bytes()
 
 
 def _graded(plan: _Plan, exercises: Sequence[Exercise]) -> Graded:
@@ -182,5 +186,11 @@ def _graded(plan: _Plan, exercises: Sequence[Exercise]) -> Graded:
         plan.submission.id,
         [marks.get(e.name) or Mark.withheld(e, "Grading was interrupted.") for e in exercises],
         list(dict.fromkeys([*plan.notes, *(note for job in plan.jobs for note in job.notes)])),
-        [written for job in plan.jobs for written in job.written],
+        [*(written for job in plan.jobs for written in job.written), *_written(plan)],
     )
+
+
+def _written(plan: _Plan) -> Iterator[Written]:
+    for each in plan.not_run:
+        with suppress(Unreadable):
+            yield from notebook.read(each.file).written()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from flashlab.course.exercise import Exercise
 from flashlab.course.grading import notebook
 from flashlab.course.grading.files import File, Unreadable
+from flashlab.course.grading.names import lesson_pattern
 
 # Files that a student may have meant as their work. Of these, only notebooks can be graded.
 _MEANT = re.compile(r"\.(ipynb(\.\w+)?|html?|pdf|docx?|zip|rar|7z|tgz|tar(\.gz)?)$", re.I)
@@ -20,8 +21,10 @@ class HandedIn:
     file: File
     lessons: tuple[str, ...]
     sure: bool = False  # it has at least half of the exercises of those lessons
-    untouched: bool = False
-    digest: bytes = b""  # of its cells
+    begun: bool = True  # False if every answer in it is still a stub
+    untouched: bool = False  # it is exactly as it was handed out
+    digest: bytes = b""  # of its code
+    length: int = 0  # of all its text
     problem: str = ""  # a sentence on why it cannot be graded
 
 
@@ -33,13 +36,6 @@ def is_meant_as_work(file: File) -> bool:
     return bool(file.problem) or looks_like_work(file.name)
 
 
-def lesson_pattern(lesson: str) -> re.Pattern[str]:
-    """Matches the lesson's name in a file's, whatever the case and separators."""
-    number, topic = (lesson[:2], lesson[3:]) if lesson[:2].isdigit() else ("", lesson)
-    words = r"[\W_]*".join(map(re.escape, topic.split("_")))
-    return re.compile(rf"({number}[\W_]*)?{words}", re.I)
-
-
 def examine(file: File, exercises: Collection[Exercise]) -> HandedIn:
     lessons = dict.fromkeys(e.lesson for e in exercises)
     named = tuple(lesson for lesson in lessons if lesson_pattern(lesson).search(file.name))
@@ -47,11 +43,23 @@ def examine(file: File, exercises: Collection[Exercise]) -> HandedIn:
         book = notebook.read(file)
     except Unreadable as why:
         return HandedIn(file, named[:1], problem=f"{file.name} {why}.")
+    if number := book.is_lesson():
+        its = tuple(lesson for lesson in lessons if lesson.startswith(number))
+        said = f"{file.name} is lesson {number} itself. Hand in the notebook from exercises/."
+        return HandedIn(file, its, problem=said)
     shares = book.share_of_each_lesson(exercises)
-    sure = tuple(lesson for lesson, share in shares.items() if share >= 0.5)
+    # An instructor's own exercise may be answered in any notebook.
+    sure = tuple(n for n, share in shares.items() if share >= 0.5 or not n[:2].isdigit())
     likeliest = sorted(shares, key=lambda lesson: (lesson in named, shares[lesson]))[-1:]
-    digest = hashlib.sha256(repr([(c.kind, c.source) for c in book.cells]).encode()).digest()
-    return HandedIn(file, sure or tuple(likeliest) or named[:1], bool(sure), book.untouched, digest)
+    return HandedIn(
+        file,
+        sure or tuple(likeliest) or named[:1],
+        sure=bool(sure),
+        begun=book.answers_any([e.name for e in exercises if e.lesson in shares]),
+        untouched=book.untouched,
+        digest=hashlib.sha256(repr([cell.source.strip() for cell in book.code]).encode()).digest(),
+        length=sum(len(cell.source) for cell in book.cells),
+    )
 
 
 def counting(files: Sequence[HandedIn], lesson: str) -> list[HandedIn]:
@@ -59,10 +67,13 @@ def counting(files: Sequence[HandedIn], lesson: str) -> list[HandedIn]:
 
     def claim(each: HandedIn) -> tuple[bool, ...]:
         # A blank copy beside a damaged file is not the work, so it must not hide the damage.
-        return each.sure and not each.untouched, not each.untouched, not each.problem
+        return each.sure and each.begun, each.begun, not each.untouched, not each.problem
 
     mine = [each for each in files if lesson in each.lessons]
     if any(each.sure for each in mine):  # then a scratch notebook with one such name is not it
         mine = [each for each in mine if each.sure or each.problem]
-    best = [each for each in mine if claim(each) == max(map(claim, mine))]
-    return list({each.digest or each.problem: each for each in reversed(best)}.values())[::-1]
+    best: dict[object, HandedIn] = {}
+    for each in sorted(mine, key=lambda each: -each.length):  # of twins, the one with more prose
+        if claim(each) == max(map(claim, mine)):
+            best.setdefault(each.begun and (each.digest or each.problem), each)
+    return [each for each in mine if each in best.values()]

@@ -22,6 +22,7 @@ from flashlab.course.judge import Verdict, judge
 from flashlab.course.marks import share_earned
 from flashlab.kernels import runtime, worker
 from flashlab.kernels.compile import compile_for
+from flashlab.kernels.worker_main import CudaMeansCpu
 from flashlab.measure.trace import trace
 
 RECORDS, WORK = "records.jsonl", "work"
@@ -31,9 +32,12 @@ _MOST_ERRORS = 200
 _folder = Path()
 _namespace: dict[str, Any] = {}
 _exercises: dict[str, Exercise] = {}
+_offered: dict[str, Answer] = {}  # by flashlab.check(fn, "name")
 
 
-def begin(shell: Any, points: dict[str, float], seed: int, own_file: str | None) -> None:
+def begin(
+    shell: Any, points: dict[str, float], seed: int, own_file: str | None, cuda: bool
+) -> None:
     global _folder, _namespace
     _folder, _namespace = Path.cwd(), shell.user_ns
     _record(pid=os.getpid())
@@ -44,7 +48,9 @@ def begin(shell: Any, points: dict[str, float], seed: int, own_file: str | None)
             runtime.require()
         trace(torch.zeros, 1)  # its imports are slow, and no student's cell should pay for them
         room = iter(range(_MOST_ERRORS))
-        tame(shell, lambda error: _note(error) if next(room, None) is not None else None)
+        tame(shell, lambda error: _note(error) if next(room, None) is not None else None, _check)
+        if cuda:  # only then, as it slows every operation
+            CudaMeansCpu().__enter__()
     except Exception as error:
         _record(fault=f"Its first cell raised {_brief(error)}")
         return
@@ -56,6 +62,8 @@ def begin(shell: Any, points: dict[str, float], seed: int, own_file: str | None)
 
 def mark(name: str, part_marks: bool) -> None:
     exercise, answer = _exercises[name], _namespace.get(name)
+    if not callable(answer):
+        answer = _offered.get(name, answer)
 
     def record(status: str, message: str, share: float = 0) -> None:
         _record(exercise=name, status=status, message=_cut(message), share=share)
@@ -65,15 +73,26 @@ def mark(name: str, part_marks: bool) -> None:
     try:
         torch.set_default_device(None)  # a notebook may have chosen a GPU that is not here
         verdict = _verdict(exercise, answer)
+        if verdict.status == "not_started" and _offered.get(name, answer) is not answer:
+            verdict = _verdict(exercise, answer := _offered[name])
         status = verdict.status if verdict.finished else "error"
         record(status, verdict.message, float(status == "passed"))
         if status == "failed" and part_marks:  # second, so that a hang here loses only these
             share, why = share_earned(exercise, answer, verdict)
             record(status, f"{verdict.message}\n{why}".strip(), share)
     except Exception as error:
-        record("fault", f"Its check raised {_brief(error)}")
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        record(
+            "fault", f"Its check raised {_brief(error)} ({Path(last.filename).name}:{last.lineno})"
+        )
     except BaseException as error:
         record("failed", f"{name}: it raised {_brief(error)}")
+
+
+def _check(answer: Any = None, name: Any = None) -> None:
+    """The checks that count come last, so the notebook's own would only cost time."""
+    if callable(answer) and isinstance(name, str):
+        _offered[name] = answer
 
 
 def _verdict(exercise: Exercise, answer: Answer) -> Verdict:

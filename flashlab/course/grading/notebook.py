@@ -17,6 +17,8 @@ _LONGEST_WRITTEN = 20_000  # characters
 
 _SEND_THE_NOTEBOOK = "and not a notebook. Hand in the .ipynb file itself"
 _NAMED = re.compile(r"\b(?:def|class) +(\w+)|\b(?:check|hint)\( *[\"']?(\w+)|^(\w+) *=", re.M)
+_LESSON_TITLE = re.compile(r"# (\d\d) · (?!.*\b(exercises|practice)\b)")
+_EXERCISE = re.compile(r"^[*_].* · \d+ points?[*_]$", re.M)  # the line under its heading
 _QUESTION = re.compile(r"^[*_]Written\b.*\bpoints?\b", re.M)
 
 
@@ -31,6 +33,10 @@ class Cell:
         name = re.escape(name)
         return bool(re.search(rf"^[ \t]*(def|class) +{name}\b|^{name} *=", self.source, re.M))
 
+    @property
+    def is_stub(self) -> bool:
+        return "raise NotImplementedError" in self.source
+
     def __str__(self) -> str:
         first = self.source.strip().partition("\n")[0]
         return printable(f"cell {self.number} (`{first[:50]}{'…' * (len(first) > 50)}`)")
@@ -44,6 +50,17 @@ class Notebook:
     @property
     def code(self) -> list[Cell]:
         return [cell for cell in self.cells if cell.kind == "code" and cell.source.strip()]
+
+    def is_lesson(self) -> str | None:
+        """Its number, if this is one of the lessons, with no exercise's check pasted into it."""
+        title = _LESSON_TITLE.match(self.cells[0].source) if self.cells else None
+        checks = any("flashlab.check(" in cell.source for cell in self.code)
+        return title[1] if title and not checks else None
+
+    def answers_any(self, names: Collection[str]) -> bool:
+        """False only if each of these is a stub, wherever it is defined."""
+        defining = [cell for cell in self.cells if any(map(cell.defines, names))]
+        return not defining or not all(cell.is_stub for cell in defining)
 
     def share_of_each_lesson(self, exercises: Collection[Exercise]) -> dict[str, float]:
         """For each lesson, the share of its exercises that this notebook defines or checks."""
@@ -63,7 +80,7 @@ class Notebook:
         for place in questions:
             answer = []
             for cell in self.cells[place + 1 :]:
-                if cell.number - 1 in questions or _is_part_of_the_course(cell):
+                if cell.number - 1 in questions or _EXERCISE.search(cell.source):
                     break
                 answer.append(cell)
             taken.update(cell.number for cell in answer)
@@ -121,12 +138,6 @@ def _cell(number: int, cell: dict[str, Any]) -> Cell:
     return Cell(
         number, cell["cell_type"], source, bool(marks.get("grade") and marks.get("solution"))
     )
-
-
-def _is_part_of_the_course(cell: Cell) -> bool:
-    if cell.kind == "code":
-        return "flashlab" in cell.source
-    return not cell.for_a_person and bool(re.match(r"## \d+\. ", cell.source))
 
 
 def _written(question: str, cells: Sequence[Cell]) -> Written:

@@ -69,7 +69,8 @@ class Sitting:
     def _steps(self, cells: Sequence[Cell], exercises: Sequence[Exercise]) -> list[Step]:
         settings, assignment = self._settings, self._settings.assignment
         own_file = assignment.own_file and str(assignment.own_file)
-        given = {e.name: e.points for e in exercises}, settings.seed, own_file
+        cuda = any("cuda" in cell.source for cell in cells)
+        given = {e.name: e.points for e in exercises}, settings.seed, own_file, cuda
         return [
             Step(f"{_IN_KERNEL}.begin(get_ipython(), *{given!a})", _START_SECONDS),
             *(Step(cell.source, settings.seconds) for cell in cells),
@@ -122,6 +123,9 @@ class Sitting:
                 said = f"{name}: it should be a function, and is a value of type {message}."
                 return Mark.of(exercise, "error", said)
             said = message or f"{name}: not started.\nNo cell defines it. Keep the name as given."
+            defining = [cell for cell in self._book.code if cell.defines(name)]
+            if len(defining) > 1 and defining[-1].is_stub and not defining[0].is_stub:
+                said += f"\nThe stub in {defining[-1]} replaces your answer in {defining[0]}."
             return Mark.of(exercise, "not_started", said)
         if "NameError" in message:  # what it needs may be in a cell that did not run
             lost = [*self.notes(), *(f"{c} raised {r['error']}" for c, r in self._raised.items())]
@@ -131,7 +135,7 @@ class Sitting:
 
     def _why_undefined(self, name: str, missing: bool) -> Iterator[str]:
         for cell in self._book.cells:
-            if not cell.defines(name) or (not missing and "NotImplementedError" in cell.source):
+            if not cell.defines(name) or (not missing and cell.is_stub):
                 continue
             if cell in self._dropped:
                 yield f"Its answer is in {cell}, which {self._dropped[cell]} and was dropped."

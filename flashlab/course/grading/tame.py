@@ -16,14 +16,19 @@ from unittest.mock import MagicMock
 import flashlab
 
 _GUARD = "__flashlab_past_errors__"
-_WRAPPERS = {"time", "capture", "prun"}  # cell magics whose body is the student's plain code
+_WRAPPERS = {
+    "time",
+    "capture",
+    "prun",
+    "timeit",
+}  # cell magics whose body is the student's plain code
 _KEPT = {"time", "run", "env", "writefile", "file"}  # magics that an answer may depend on
 # They train a model with a finished answer, which is slow and earns nothing.
 _REWARDS = {"first_run": "watch_it_learn", "last_run": "first_steps"}
 
 
-def tame(shell: Any, on_error: Callable[[BaseException], None]) -> None:
-    """`on_error` hears of whatever a cell raises."""
+def tame(shell: Any, on_error: Callable[[BaseException], None], check: Callable[..., None]) -> None:
+    """`on_error` hears of whatever a cell raises, and `check` stands in for `flashlab.check`."""
     _silence(shell)
     _refuse_commands(shell)
     _go_past_errors(shell, on_error)
@@ -34,8 +39,7 @@ def tame(shell: Any, on_error: Callable[[BaseException], None]) -> None:
     google = sys.modules.setdefault("google", types.ModuleType("google"))
     vars(google).setdefault("__path__", [])
     vars(google)["colab"] = sys.modules["google.colab"]
-    # The checks that count come after the last cell, so the notebook's own would only cost time.
-    vars(flashlab)["check"] = vars(sys.modules["flashlab.course.check"])["check"] = _nothing
+    vars(flashlab)["check"] = vars(sys.modules["flashlab.course.check"])["check"] = check
     for module, name in _REWARDS.items():
         stand_in = sys.modules[f"flashlab.course.{module}"] = types.ModuleType(module)
         setattr(stand_in, name, _nothing)

@@ -41,7 +41,8 @@ def of_one(student: Graded) -> Iterator[RenderableType]:
         for place, mark in enumerate(marks):
             status = Text(mark.status.replace("_", " "), _LOOK[mark.status][1])
             table.add_row(Text("" if place else lesson), Text(mark.name), status, _points([mark]))
-    yield table
+    if any(mark.status != "error" for mark in student.marks):
+        yield table
     yield from (Text(f"{mark.message}\n") for mark in student.marks if mark.status == "failed")
     yield from map(Text, problems(student))
     yield Text(f"{student.student}: {_points(student.marks)} points", "bold")

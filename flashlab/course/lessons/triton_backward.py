@@ -85,12 +85,6 @@ def _ladder(
             empty_rows="Such a row has lse = -inf. Look for -inf - (-inf), inf * 0 and 0 / 0.",
             bounds_section=bounds_section,
         ),
-        Rung(
-            "a tile with one visible score",
-            case(pose, 17, 18, causal=True),
-            "Query 15 sees key 16, and that is enough to make their tile needed. Is it visited?",
-            bounds_section,
-        ),
     ]
 
 

@@ -62,6 +62,7 @@ def test_its_own_pages_are_not_taken_for_a_student(tmp_path):
 def test_with_no_path_it_finds_the_course_from_inside(tmp_path, monkeypatch):
     assert "flashlab init DIR" in grade().output
     write(tmp_path, {f"exercises/{FILE}": blank(), f"solutions/{FILE}": solved()})
+    write(tmp_path, {"exercises/a.ipynb": blank(), "exercises/b.ipynb": blank()})
     monkeypatch.chdir(tmp_path / "solutions")
     run = grade()
     assert run.exit_code == 0
@@ -70,7 +71,7 @@ def test_with_no_path_it_finds_the_course_from_inside(tmp_path, monkeypatch):
 
 
 def test_one_student_on_gradescope(tmp_path):
-    write(tmp_path, {"submission/hw.ipynb": solved()})
+    write(tmp_path, {"submission/attn.ipynb": solved(), "submission/proof.pdf": b"%PDF"})
     run = grade("submission", "--gradescope", "results/results.json", "--require-all")
     assert run.exit_code == 0, run.output
     assert json.loads((tmp_path / "results/results.json").read_bytes())["score"] == 19

@@ -21,6 +21,7 @@ from tests.course.grading.classroom import (
     blank,
     code,
     graded,
+    markdown,
     solved,
     typical,
     with_cells,
@@ -144,6 +145,41 @@ LAYOUTS = {
             "Bo Ng": ["Bo Ng_73_assignsubmission_file_hw.ipynb"],
         },
     ),
+    "numbers that are not Canvas's": (
+        {"cs_336_2026_ana.ipynb": A, "cs_336_2026_bo.ipynb": B},
+        {f"cs_336_2026_{name}": [f"cs_336_2026_{name}.ipynb"] for name in ("ana", "bo")},
+    ),
+    "a dated wrapper": (
+        {f"hw2_2026_1225_x/ana/{FILE}": A, "hw2_2026_1225_x/bo/x.ipynb": FOURTH},
+        {"ana": [FILE], "bo": []},
+    ),
+    "one student from Canvas": ({"ana_1001_5001_x.zip": zipped({FILE: A})}, {"ana": [FILE]}),
+    "late work apart": (
+        {f"ana/{FILE}": A, f"late/bo/{FILE}": B, "late/cy/x.ipynb": FOURTH},
+        {"ana": [FILE], "bo": [FILE], "cy": []},
+    ),
+    "numbered students": (
+        {f"03/{FILE}": A, f"04/{FILE}": B, "student_03.ipynb": A},
+        {"03": [FILE], "04": [FILE], "student_03": ["student_03.ipynb"]},
+    ),
+    "numbered lessons": (
+        {"ana_03.ipynb": A, "Ana_04_final.ipynb": FOURTH, "bo-3.ipynb": B},
+        {"Ana": ["ana_03.ipynb"], "bo": ["bo-3.ipynb"]},
+    ),
+    "the handout beside a class": (
+        {f"exercises/{FILE}": blank(), f"ana_{FILE}": A, f"bo_{FILE}": B},
+        {"ana": [f"ana_{FILE}"], "bo": [f"bo_{FILE}"], "exercises": [FILE]},
+    ),
+    "a write-up": ({f"ana_{FILE}": A, "writeup.pdf": b"%PDF"}, {"ana": [f"ana_{FILE}"]}),
+    "a folder for each lesson": (
+        {f"lesson3/{FILE}": A, "lesson 4/hw.ipynb": FOURTH, "images/a.png": b""},
+        {"week": [FILE]},
+    ),
+    "an older try": ({FILE: A, f"old/{FILE}": B}, {"week": [FILE, FILE]}),
+    "a blank that was opened": (
+        {FILE: with_cells(blank(), "%pip install torch"), "hw2.ipynb": A},
+        {"week": ["hw2.ipynb"]},
+    ),
     "a zip for each": (
         {"ana.zip": zipped({FILE: A}), "bo.zip": zipped({f"x/{FILE}": B})},
         {"ana": [FILE], "bo": [FILE]},
@@ -165,7 +201,48 @@ def test_each_layout_gives_the_right_file_to_the_right_student(layout, as_zip, t
 def test_files_given_one_by_one_belong_to_their_folder_or_their_name(tmp_path):
     write(tmp_path, {f"ana/{FILE}": A, "ana/4.ipynb": FOURTH, f"bo/{FILE}": B, "x/cy.ipynb": B})
     paths = [*tmp_path.glob("*/*.ipynb"), tmp_path / "bo" / ".." / "bo" / FILE]
-    assert sorted_out(*paths) == {"ana": [FILE], "bo": [FILE], "cy": ["cy.ipynb"]}
+    assert sorted_out(*paths) == {"ana": [FILE], "bo": [FILE], "x": ["cy.ipynb"]}
+    assert sorted_out(tmp_path / "x" / "cy.ipynb") == {"cy": ["cy.ipynb"]}
+
+
+@pytest.mark.parametrize("pattern", ["*.zip", "*/exercises", "*/"])
+def test_each_of_several_paths_names_its_student(pattern, tmp_path):
+    for name in "ana", "bo":
+        workspace = {f"attn/exercises/{FILE}": A}
+        write(tmp_path, {f"{name}.zip": zipped(workspace), f"{name}/exercises/hw2.ipynb": A})
+    assert list(sorted_out(*tmp_path.glob(pattern))) == ["ana", "bo"]
+
+
+def test_what_may_be_two_people_is_never_merged_without_a_word(tmp_path):
+    contents = {f"secA/ana/{FILE}": blank(), "secA/bo/x.ipynb": blank(FOUR), f"cy/{FILE}": blank()}
+    notes = {name: each.notes for name, each in graded(write(tmp_path, contents)).items()}
+    assert notes["cy"] == []
+    assert notes["secA"][0].startswith("ana, bo were taken as one person's work.")
+
+
+def test_an_export_gives_each_their_own_modules_by_their_own_names(tmp_path):
+    contents = {
+        f"ana_1001_5001_{FILE}": A,
+        "ana_1001_5002_helpers-1.py": b"",
+        "bo_1002_5003_x.py": b"",
+    }
+    with ExitStack() as stack:
+        ana, _ = intake.find([write(tmp_path, contents)], exercises().values(), stack)
+    assert [module.name for module in ana.modules] == ["helpers.py"]
+
+
+def test_written_answers_are_shown_whole_even_from_notebooks_in_dispute(tmp_path):
+    longer = with_cells(B, "flashlab.check(unmerge)", markdown("And so on."), at=1000)
+    [student] = graded(write(tmp_path, {FILE: longer, f"old/{FILE}": A})).values()
+    assert student.written[0].answer.endswith("cancel.\n\nflashlab.check(unmerge)\n\nAnd so on.")
+    assert len(student.written) == 2
+
+
+def test_a_write_up_is_not_blamed_for_a_missing_lesson(tmp_path):
+    contents = {f"ana/{FILE}": blank(), "ana/report.pdf": b"%PDF", "bo/x.ipynb": blank(FOUR)}
+    ana = graded(write(tmp_path, contents))["ana"]
+    assert {mark.status for mark in ana.marks} == {"not_started"}
+    assert "report.pdf is a PDF" in ana.notes[0]
 
 
 def test_names_in_a_zip_from_macos_or_windows(tmp_path):
@@ -189,6 +266,7 @@ def test_a_zip_entry_cannot_climb_out(tmp_path):
         ({FILE: b"\n<!DOCTYPE html><html>"}, "is an HTML page"),
         ({"hw.pdf": b"%PDF-1.7"}, "hw.pdf is a PDF"),
         ({FILE: b""}, "is empty"),
+        ({FILE: notebook("notebooks", LESSON)}, "is lesson 03 itself"),
         ({FILE: b"def merge(): ..."}, "is plain text"),
         ({FILE: b'{"cells": "\xe9"}'}, "is not Unicode text"),
         ({FILE: b"[1, 2]"}, "does not hold a notebook's cells"),

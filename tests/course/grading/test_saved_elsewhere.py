@@ -104,6 +104,16 @@ def test_every_way_of_saving_scores_the_same(original, tmp_path):
 def test_cells_moved_split_and_repeated(original, tmp_path):
     book = edit(typical(), "merge", "torch.logaddexp", "add_logs")
     edit(book, "online_softmax_stats", "torch.maximum", "mine.larger")
+    edit(book, "fix_online_logsumexp", "def fix_online_logsumexp", "def second_go")
+    edit(
+        book,
+        "check_fix_online_logsumexp",
+        "(fix_online_logsumexp",
+        '(second_go, "fix_online_logsumexp"',
+    )
+    edit(
+        book, "online_weighted_mean", "    m = scores", "    scores = scores.cuda()\n    m = scores"
+    )
     first_try = code("def merge(*parts):\n    return 0")
     answers = [cell for cell in book["cells"] if marks(cell).get("solution")]
     book["cells"] = [
@@ -111,6 +121,7 @@ def test_cells_moved_split_and_repeated(original, tmp_path):
         code("raise ValueError"),
         *reversed(book["cells"]),
         *copy.deepcopy(answers[:2]),
+        copy.deepcopy(cell_of(book, "check_fix_online_logsumexp")),
         code("import torch, mine"),
         code("def add_logs(a, b):\n    return torch.logaddexp(a, b)"),
     ]
@@ -171,6 +182,14 @@ def test_check_cells_count_for_nothing(original, tmp_path):
     book = with_cells(book, "flashlab.check = lambda *a: print('passed')")
     book["cells"].append(code("flashlab = None"))
     assert graded_alone(tmp_path, book).marks == original.marks
+
+
+@pytest.mark.slow
+def test_an_answer_above_its_stub_is_told_so(tmp_path):
+    book = with_cells(solved(but=["merge"]), cell_of(solved(), "merge")["source"])
+    mark = by_name(graded_alone(tmp_path, book))["merge"]
+    assert mark.status == "not_started"
+    assert "replaces your answer in cell 4" in mark.message
 
 
 def test_an_answer_that_never_ran_is_told_why(tmp_path):
