@@ -36,7 +36,7 @@ def check_seconds(lesson: str) -> dict[str, float]:
     book = nbformat.from_dict(solved(lesson))
     book.cells.insert(0, nbformat.v4.new_code_cell(_TIMER))
     book.cells.append(nbformat.v4.new_code_cell("import json; print(json.dumps(seconds))"))
-    NotebookClient(nbformat.validator.normalize(book)[1], timeout=600).execute()
+    book = NotebookClient(nbformat.validator.normalize(book)[1], timeout=600).execute()
     return json.loads(book.cells[-1].outputs[0].text)
 
 

@@ -17,6 +17,7 @@ from flashlab.course.attempt import (
 )
 from flashlab.course.diagnosis import diagnose
 from flashlab.course.exercise import Answer, Exercise, Pointer, Rule, Rung, Wrong, through
+from flashlab.course.kernel_devices import left_on_the_cpu
 from flashlab.course.kernel_rules import compiles_for_a_gpu
 from flashlab.course.kernel_watch import MissedPoint
 from flashlab.course.own_work import own_work
@@ -69,7 +70,7 @@ def judge(
             verdict = climb(exercise, answer) or _check_point(exercise, answer)
             if not verdict and exercise.triton and compiling:  # slow, so last
                 verdict = _compile(exercise, answer)
-            return verdict or _passed(exercise)
+            return verdict or _passed(exercise, answer)
     except MissedPoint as missed:
         message = f"{exercise.name}: it misses the point.\n{missed}\n{exercise.pointer()}"
         return Verdict("failed", message, pointer=exercise.pointer())
@@ -226,9 +227,12 @@ def _compile(exercise: Exercise, answer: Answer) -> Verdict | None:
     return None
 
 
-def _passed(exercise: Exercise) -> Verdict:
+def _passed(exercise: Exercise, answer: Answer) -> Verdict:
     points, cases = f"{exercise.points} point{'s' * (exercise.points != 1)}", len(exercise.ladder)
-    return Verdict("passed", f"{exercise.name}: passed, {cases} cases. {points}.", climbed=cases)
+    lines = [f"{exercise.name}: passed, {cases} cases. {points}."]
+    if exercise.triton:
+        lines.append(left_on_the_cpu(runner(exercise, answer), exercise.ladder[0].arguments()))
+    return Verdict("passed", "\n".join(lines).strip(), climbed=cases)
 
 
 def _to_try(exercise: Exercise, arguments: Sequence[Any]) -> str:

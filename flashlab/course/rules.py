@@ -140,7 +140,9 @@ def through_autograd(
         return o
     if o.shape != do.shape:
         raise Wrong(f"o should be {describe(do)}, and is {describe(o)}.")
-    return o.detach(), *torch.autograd.grad(o, leaves, do, allow_unused=True)
+    # Given tensors, autograd.grad would turn off each TorchFunctionMode for the backward pass.
+    output, *inputs = map(torch.autograd.graph.get_gradient_edge, (o, *leaves))
+    return o.detach(), *torch.autograd.grad([output], inputs, [do], allow_unused=True)
 
 
 def forward_alone(answer: Any, q: Tensor, k: Tensor, v: Tensor, do: Tensor, *options: Any) -> Any:

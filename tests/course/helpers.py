@@ -1,6 +1,7 @@
 """Shared by the tests of the exercises."""
 
 import functools
+import importlib
 import linecache
 import re
 from pathlib import Path
@@ -51,6 +52,11 @@ def answer(lesson, name, *edits, stub=False):
         if not marks(cell):
             define(cell["source"], namespace)
     raise LookupError(f"solutions/{lesson}.ipynb has no answer cell for {name}")
+
+
+def other_answers(exercise):
+    module = importlib.import_module(f"tests.course.other_answers.{exercise.lesson[3:]}")
+    return module.ANSWERS[exercise.name]
 
 
 def headings(lesson):

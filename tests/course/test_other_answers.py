@@ -1,11 +1,10 @@
 """Checks judge behaviour: right answers that are written differently from the solution pass."""
 
-import importlib
-
 import pytest
 
 from flashlab.course.catalogue import exercises
 from flashlab.course.judge import judge
+from tests.course.helpers import other_answers
 
 PYTORCH = [pytest.param(e, id=e.name) for e in exercises().values() if not e.triton]
 TRITON = [
@@ -15,11 +14,6 @@ TRITON = [
 ]
 
 
-def other_answers(exercise):
-    module = importlib.import_module(f"tests.course.other_answers.{exercise.lesson[3:]}")
-    return module.ANSWERS[exercise.name]
-
-
 @pytest.mark.parametrize("exercise", PYTORCH + TRITON)
 def test_at_least_two_other_answers_pass_each_on_a_seed_of_its_own(exercise):
     answers = other_answers(exercise)
@@ -27,3 +21,4 @@ def test_at_least_two_other_answers_pass_each_on_a_seed_of_its_own(exercise):
     for seed, answer in enumerate(answers):
         verdict = judge(exercise.seeded(seed), answer)
         assert verdict.status == "passed", f"answer {seed}: {verdict.message}"
+        assert "GPU" not in verdict.message

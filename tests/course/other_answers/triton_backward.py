@@ -36,7 +36,7 @@ def delta_of_heads(OUT, DO, DELTA, n, D: tl.constexpr, BQ: tl.constexpr):
 
 
 def delta_head_by_head(o, do, block_q):
-    (b, h, n, d), delta = o.shape, torch.empty(o.shape[:-1])
+    (b, h, n, d), delta = o.shape, torch.empty(o.shape[:-1], device=o.device)
     delta_of_heads[b * h, triton.cdiv(n, block_q)](o, do, delta, n, d, block_q)
     return delta
 
@@ -49,7 +49,7 @@ def delta_of_products(OUT, DO, DELTA, n, D: tl.constexpr, BQ: tl.constexpr):
 
 
 def delta_from_a_diagonal(o, do, block_q):
-    delta = torch.empty(o.shape[:-1])
+    delta = torch.empty(o.shape[:-1], device=o.device)
     n = delta.numel()
     delta_of_products[(triton.cdiv(n, block_q),)](o, do, delta, n, o.shape[-1], block_q)
     return delta
@@ -205,7 +205,11 @@ def one_launch(q, k, v, lse, do, delta, causal, block_q, block_k, with_dq=True, 
     """FlashAttention-2's design: programs own keys, and add to a dq of dtype `total`."""
     (b, h, n_q, d), n_k = q.shape, k.shape[2]
     inputs = [x.contiguous() for x in (q, k, v, lse, do, delta)]
-    results = torch.zeros(q.shape, dtype=total), torch.zeros(k.shape), torch.zeros(k.shape)
+    results = (
+        torch.zeros(q.shape, dtype=total, device=q.device),
+        torch.zeros(k.shape, device=q.device),
+        torch.zeros(k.shape, device=q.device),
+    )
     sizes = n_q, n_k, reach_of(q, k, causal), d**-0.5, d, block_q, block_k
     fused[b * h, triton.cdiv(n_k, block_k)](*inputs, *results, *sizes, with_dq)
     return tuple(x.to(q.dtype) for x in results)
@@ -288,7 +292,7 @@ def function_with(gradients):
         @staticmethod
         def forward(ctx, q, k, v, causal, block_q, block_k):
             (b, h, n_q, d), ctx.options = q.shape, (causal, block_q, block_k)
-            o, lse = q.new_empty(q.shape), torch.empty(b, h, n_q)
+            o, lse = q.new_empty(q.shape), torch.empty(b, h, n_q, device=q.device)
             sizes = n_q, k.shape[2], reach_of(q, k, causal), d**-0.5 / math.log(2), d
             forward_in_base_2[b * h, triton.cdiv(n_q, block_q)](
                 *(x.contiguous() for x in (q, k, v)), o, lse, *sizes, block_q, block_k

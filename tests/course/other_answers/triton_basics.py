@@ -17,7 +17,7 @@ def dealt(x, y, out, alpha, n, block: tl.constexpr):
 
 
 def lanes_dealt_in_turn(x, y, alpha, block):
-    out = torch.zeros(len(x))
+    out = torch.zeros(len(x), device=x.device)
     dealt[lambda meta: (triton.cdiv(len(x), meta["block"]),)](x, y, out, alpha, len(x), block=block)
     return out
 
@@ -44,7 +44,7 @@ def flat_copy(x, y, total, n, d, s0, s1, s2, size: tl.constexpr):
 
 
 def copy_in_the_order_of_y(x, block_rows, block_cols):
-    y, size = torch.empty(x.shape), block_rows * block_cols
+    y, size = torch.empty(x.shape, device=x.device), block_rows * block_cols
     flat_copy[(triton.cdiv(x.numel(), size),)](x, y, x.numel(), *x.shape[1:], *x.stride(), size)
     return y
 
@@ -84,7 +84,7 @@ def welford(x, out, n, s0, s1, block: tl.constexpr):
 
 
 def variance_in_one_pass(x, block):
-    out = torch.empty(len(x), dtype=x.dtype)
+    out = torch.empty(len(x), dtype=x.dtype, device=x.device)
     welford[(len(x),)](x, out, x.shape[1], *x.stride(), block)
     return out
 
@@ -100,7 +100,11 @@ def moment(x, centres, out, n, s0, s1, square: tl.constexpr, block: tl.constexpr
 
 
 def variance_in_two_launches(x, block):
-    zeros, mean, out = torch.zeros(len(x)), torch.empty(len(x)), torch.empty(len(x))
+    zeros, mean, out = (
+        torch.zeros(len(x), device=x.device),
+        torch.empty(len(x), device=x.device),
+        torch.empty(len(x), device=x.device),
+    )
     moment[(len(x),)](x, zeros, mean, x.shape[1], *x.stride(), False, block)
     moment[(len(x),)](x, mean, out, x.shape[1], *x.stride(), True, block)
     return out.to(x.dtype)
@@ -130,7 +134,7 @@ def weights(x_ptr, lse_ptr, p_ptr, n, block: tl.constexpr):
 
 def softmax_in_two_launches(x, block):
     (rows, n), p = x.shape, torch.zeros_like(x)
-    both = torch.empty(rows, 2)
+    both = torch.empty(rows, 2, device=x.device)
     stats[(triton.cdiv(rows, 2),)](x, both, rows, n, block)
     weights[(rows, triton.cdiv(n, block))](x, both, p, n, block)
     return p
@@ -171,7 +175,7 @@ def split(a, b, c, M, N, K, am, ak, bk, bn, BM: tl.constexpr, BN: tl.constexpr, 
 
 def matmul_with_atomics(a, b, BM, BN, BK):
     (M, K), N = a.shape, b.shape[1]
-    c = torch.zeros(M, N)
+    c = torch.zeros(M, N, device=a.device)
     grid = (triton.cdiv(M, BM) * triton.cdiv(N, BN), triton.cdiv(K, BK))
     split[grid](a, b, c, M, N, K, *a.stride(), *b.stride(), BM, BN, BK)
     return c.to(a.dtype)
@@ -193,7 +197,7 @@ def moving(a, b, c, M, N, K, am, ak, bk, bn, BM: tl.constexpr, BN: tl.constexpr,
 
 
 def matmul_with_moving_pointers(a, b, BM, BN, BK):
-    c = torch.empty(len(a), b.shape[1], dtype=a.dtype)
+    c = torch.empty(len(a), b.shape[1], dtype=a.dtype, device=a.device)
     grid = (triton.cdiv(c.shape[1], BN), triton.cdiv(len(c), BM))
     moving[grid](a, b, c, *c.shape, len(b), *a.stride(), *b.stride(), BM, BN, BK)
     return c
@@ -210,7 +214,7 @@ def one_key(q, k, chosen, scores, n_chosen, d: tl.constexpr):
 
 
 def a_program_for_each_score(q, k, chosen, block):
-    scores = torch.empty(chosen.shape)
+    scores = torch.empty(chosen.shape, device=q.device)
     one_key[(chosen.numel(),)](q, k, chosen.int(), scores, chosen.shape[1], q.shape[1])
     return scores
 
@@ -228,7 +232,7 @@ def whole_list(q, k, chosen, scores, length, d: tl.constexpr, block: tl.constexp
 
 
 def scores_over_a_filling_of_minus_infinity(q, k, chosen, block):
-    scores = torch.full(chosen.shape, -torch.inf)
+    scores = torch.full(chosen.shape, -torch.inf, device=q.device)
     whole_list[(len(q),)](q, k, chosen, scores, chosen.shape[1], k.shape[1], block)
     return scores
 

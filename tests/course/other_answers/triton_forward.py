@@ -54,7 +54,7 @@ def transposed(q, k, v, causal, block_q, block_k, group=1):
     (*heads, rows, d), n_k = q.shape, k.shape[-2]
     q = pad(q, (0, 0, 0, -rows % block_q)).contiguous()
     k, v = (pad(x, (0, 0, 0, -n_k % block_k)).contiguous() for x in (k, v))
-    o, lse = torch.zeros_like(q), torch.zeros(q.shape[:-1])
+    o, lse = torch.zeros_like(q), torch.zeros(q.shape[:-1], device=q.device)
     transposed_kernel[math.prod(heads), q.shape[-2] // block_q](
         q, k, v, o, lse, rows // group, n_k, q.shape[-2], k.shape[-2], group, causal, d,
         block_q, block_k)
@@ -95,7 +95,7 @@ def merging_kernel(Q, K, V, out, L, q_b, q_h, q_n, q_d, k_b, k_h, k_n, k_d, v_b,
 
 def merging(q, k, v, causal, block_q, block_k, n_q=None):
     (b, h, rows, d), n_k = q.shape, k.shape[2]
-    o, lse, n_q = torch.empty(q.shape), torch.empty(b, h, rows), n_q or rows
+    o, lse, n_q = q.new_empty(q.shape).float(), q.new_empty(b, h, rows).float(), n_q or rows
     merging_kernel[lambda meta: (b, h, triton.cdiv(rows, meta["BQ"]))](
         q, k, v, o, lse, *q.stride(), *k.stride(), *v.stride(), rows, n_q, n_k, d,
         n_k - n_q if causal else n_k, 1 / math.sqrt(d),
@@ -138,7 +138,7 @@ def two_sweeps_kernel(Q, K, V, out, L, q_s, k_s, v_s, heads, n_q, n_k, d, scale,
 
 def two_sweeps(q, k, v, block_q, block_k):
     b, h, n_q, d = q.shape
-    o, lse = torch.empty(q.shape, dtype=q.dtype), torch.empty(b, h, n_q)
+    o, lse = q.new_empty(q.shape), torch.empty(b, h, n_q, device=q.device)
     two_sweeps_kernel[triton.cdiv(n_q, block_q), b * h](
         q, k, v, o, lse, q.stride(), k.stride(), v.stride(), h, n_q, k.shape[2], d, d**-0.5,
         max(16, triton.next_power_of_2(d)), block_q, block_k)
