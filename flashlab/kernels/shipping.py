@@ -102,7 +102,7 @@ def _tensor(kind: type, storage: Any, dtype: torch.dtype, view: Any, grad: bool)
 
 
 def _installed(module_name: str | None) -> bool:
-    if str(module_name).partition(".")[0] in LIBRARIES:
+    if str(module_name).partition(".")[0] in (*LIBRARIES, "cloudpickle"):  # wherever they lie
         return True
     module = sys.modules.get(str(module_name))
     if module is None or module_name == "__main__":

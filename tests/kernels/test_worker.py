@@ -1,6 +1,7 @@
 """A worker runs code from anywhere, reports faithfully, and never outlives its use."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+import cloudpickle
 import pytest
 import torch
 
@@ -214,3 +216,11 @@ class TestWorker:
             compile_for(90, cell('"block": 4', '"block": 3')["launch"], torch.ones(4))
         with pytest.raises(ValueError, match="one of 75, 80"):
             compile_for(70, print)
+
+
+def test_cloudpickle_need_not_be_in_site_packages(tmp_path):
+    shutil.copytree(Path(cloudpickle.__file__).parent, tmp_path / "cloudpickle")
+    script = "from flashlab.kernels.shipping import pack, unpack; print(unpack(pack(lambda: 7))())"
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    run = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    assert run.stdout == "7\n", run.stderr[-500:]

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import nbformat
 import psutil
 
 from flashlab.course.grading import cell_log
@@ -28,6 +27,8 @@ _PATIENCE = (
 )
 _SPARE_MEMORY = 256 * 2**20  # with less than this free, the system may be what killed a kernel
 _MARKER = "FLASHLAB_GRADING"
+# nbformat imports this optional checker of URLs, which takes two seconds to build its grammar.
+_PYTEST = "import sys; sys.modules['rfc3987_syntax'] = None; import pytest; sys.exit(pytest.main())"
 _NBVAL_COMMENT = re.compile(r"^(\s*#[#\s]*)(?=NBVAL_|PYTEST_VALIDATE_)", re.M)
 
 
@@ -163,8 +164,10 @@ def _last_words(folder: Path) -> str:
 def _prepare(folder: Path, steps: Sequence[Step], files: Mapping[str, bytes]) -> None:
     # Made from sources alone, so tags, outputs and the kernel's name in the original do nothing.
     sources = (_NBVAL_COMMENT.sub(r"\1not ", step.source) for step in steps)
-    book = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
-    nbformat.write(book, folder / "copy.ipynb")
+    unrun = {"cell_type": "code", "execution_count": None, "metadata": {}, "outputs": []}
+    cells = [{**unrun, "source": source} for source in sources]
+    book = {"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": cells}
+    (folder / "copy.ipynb").write_text(json.dumps(book), encoding="ascii")
     shutil.copyfile(cell_log.__file__, folder / "conftest.py")
     (folder / "pytest.ini").write_text("[pytest]\n")
     for name in WORK, "temp":
@@ -176,7 +179,7 @@ def _prepare(folder: Path, steps: Sequence[Step], files: Mapping[str, bytes]) ->
 def _command(folder: Path) -> list[str]:
     never = str(10**6)  # nbval's own limits count time that a busy machine took away
     return [
-        *(sys.executable, "-m", "pytest", "-c", str(folder / "pytest.ini"), "-p", "nbval.plugin"),
+        *(sys.executable, "-c", _PYTEST, "-c", str(folder / "pytest.ini"), "-p", "nbval.plugin"),
         *("-p", "no:cacheprovider", "--capture=no", "--assert=plain", "--tb=line", "--quiet"),
         *("--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout", never),
         *("--nbval-kernel-startup-timeout", never, "copy.ipynb"),
