@@ -18,7 +18,7 @@ from flashlab.course.attempt import (
 from flashlab.course.diagnosis import diagnose
 from flashlab.course.exercise import Answer, Exercise, Pointer, Rule, Rung, Wrong, through
 from flashlab.course.kernel_devices import left_on_the_cpu
-from flashlab.course.kernel_rules import compiles_for_a_gpu
+from flashlab.course.kernel_rules import begin_compiling, compiles_for_a_gpu
 from flashlab.course.kernel_watch import MissedPoint
 from flashlab.course.own_work import own_work
 from flashlab.kernels import worker
@@ -65,10 +65,16 @@ def judge(
             message = f"{exercise.name}: the check could not finish.\n{error}"
             return Verdict("failed", message, finished=False)
     climb = _climb_both_passes if exercise.call_forward else _climb
+    if compiling := compiling and exercise.triton:
+        worker.start("compile")
     try:
         with fresh_state():
-            verdict = climb(exercise, answer) or _check_point(exercise, answer)
-            if not verdict and exercise.triton and compiling:  # slow, so last
+            if fell := climb(exercise, answer):
+                return fell
+            if compiling:
+                begin_compiling(exercise.ladder, runner(exercise, answer))
+            verdict = _check_point(exercise, answer)
+            if compiling and not verdict:
                 verdict = _compile(exercise, answer)
             return verdict or _passed(exercise, answer)
     except MissedPoint as missed:

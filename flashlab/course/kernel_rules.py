@@ -17,7 +17,7 @@ from flashlab.course.exercise import Answer, Rule, Rung, Wrong
 from flashlab.course.kernel_cases import Pose, case
 from flashlab.course.kernel_errors import quote
 from flashlab.course.rules import Arguments
-from flashlab.kernels.compile import compile_for
+from flashlab.kernels.compile import compile_ahead, compile_for
 from flashlab.kernels.runtime import SHARED_MEMORY
 from flashlab.measure.launch import Dot
 from flashlab.measure.torch_trace import tensors_in
@@ -194,20 +194,29 @@ def stores_once(make: Arguments) -> Rule:
     return rule
 
 
-def compiles_for_a_gpu(ladder: Sequence[Rung]) -> Rule:
-    """The compiler, which is stricter than the interpreter, takes the kernels for an H100.
-
-    Each kernel takes a second or so. So one rung stands for each setting of the True or False
+def _cases_to_compile(ladder: Sequence[Rung]) -> list[tuple[Any, ...]]:
+    """Each kernel takes a second or so. So one rung stands for each setting of the True or False
     arguments: the last in float16 if there is one, since that is where dtypes can clash.
     """
 
     def in_half(arguments: tuple[Any, ...]) -> bool:
         return any(x.dtype == torch.float16 for x in tensors_in(arguments))
 
+    cases = sorted((rung.arguments() for rung in ladder), key=in_half)
+    return list({tuple(x for x in each if isinstance(x, bool)): each for each in cases}.values())
+
+
+def begin_compiling(ladder: Sequence[Rung], answer: Answer) -> None:
+    """Give `compiles_for_a_gpu` a start, while the other rules run."""
+    for arguments in _cases_to_compile(ladder):
+        compile_ahead(90, answer, *arguments)
+
+
+def compiles_for_a_gpu(ladder: Sequence[Rung]) -> Rule:
+    """The compiler, which is stricter than the interpreter, takes the kernels for an H100."""
+
     def rule(answer: Answer) -> None:
-        cases = sorted((rung.arguments() for rung in ladder), key=in_half)
-        by_flags = {tuple(x for x in each if isinstance(x, bool)): each for each in cases}
-        for arguments in by_flags.values():
+        for arguments in _cases_to_compile(ladder):
             try:
                 with redirect_stdout(io.StringIO()):  # a failure can print pages of assembly
                     kernels = compile_for(90, answer, *arguments)

@@ -40,13 +40,13 @@ def own_work(exercise: Exercise) -> Iterator[None]:
                 excused.clear()
         elif event == "call":
             module, name = frame.f_globals.get("__name__") or "", frame.f_code.co_qualname
-            if frame.f_code is reference and module.startswith(_CHECKS):
-                borrowed.append("the check's own reference")
-            elif module.startswith(_OURS) and frame.f_code.co_flags & _IS_FUNCTION:
+            if module.startswith(_OURS) and frame.f_code.co_flags & _IS_FUNCTION:
                 if name.partition(".")[0] in may_call:
                     excused.append(frame)
                 else:
                     borrowed.append(f"flashlab's {name}")
+            elif frame.f_code is reference and module.startswith(_CHECKS):
+                borrowed.append("the check's own reference")
             elif module.startswith(_THEIRS) and _is_attention(name):
                 borrowed.append(f"{module.partition('.')[0]}'s {name}")
         elif event == "c_call" and _is_attention(getattr(arg, "__name__", "")):

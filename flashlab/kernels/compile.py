@@ -38,6 +38,11 @@ def compile_for(
     return worker.call("compile", _compile_here, capability, launcher, args, kwargs, timeout=900)
 
 
+def compile_ahead(capability: int, launcher: Callable[..., Any], *args: Any) -> None:
+    """Begin on another core, so that the same `compile_for` later finds it in Triton's cache."""
+    worker.rehearse("compile", _compile_here, capability, launcher, args, {})
+
+
 class _NoGpu:
     """As much of a Triton driver as compiling needs."""
 

@@ -49,30 +49,53 @@ def call(mode: Mode, fn: Callable[..., Any], *args: Any, timeout: float = 300) -
     What it prints and what it raises come back here. It sees this process's grad mode, default
     dtype and random state; whatever else it changes, its arguments too, stays in the worker.
     """
-    if mode not in ("interpret", "compile"):
-        raise ValueError(f"mode must be 'interpret' or 'compile', got {mode!r}")
-    if not runtime.installed():
-        raise TritonMissing(runtime.MISSING)
-    state = torch.is_grad_enabled(), torch.get_default_dtype(), torch.get_rng_state()
-    try:
-        request = shipping.pack((fn, args, state))
-    except (TypeError, pickle.PicklingError) as error:
-        raise WorkerError(
-            "Triton code is traced and checked in a process of its own, and this function uses "
-            f"something that cannot be sent there: {error}"
-        ) from None
+    request = _request(mode, fn, args)
     with _lock:
-        if mode not in _workers or not _workers[mode].alive():
-            stop(mode)
-            _workers[mode] = _Worker(mode)
         try:
-            kind, reply = _workers[mode].exchange(request, timeout)
+            if mode in _workers and not _workers[mode].catch_up(timeout):
+                stop(mode)
+            kind, reply = _started(mode).exchange(request, timeout)
         except BaseException:  # an interrupt too: its reply must not answer the next call
             stop(mode)
             raise
     if kind == "raised":
         raise shipping.unpack(reply)
     return shipping.unpack(reply)
+
+
+def start(mode: Mode) -> None:
+    """Have this mode's worker start on another core, if it is not running, and do not wait."""
+    with _lock:
+        _started(mode)
+
+
+def rehearse(mode: Mode, fn: Callable[..., Any], *args: Any) -> None:
+    """Begin a `call` for the caches that it fills, and do not wait. Its outcome is dropped."""
+    request = _request(mode, fn, args)
+    with _lock:
+        _started(mode).send_ahead(request)
+
+
+def _request(mode: Mode, fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+    if mode not in ("interpret", "compile"):
+        raise ValueError(f"mode must be 'interpret' or 'compile', got {mode!r}")
+    if not runtime.installed():
+        raise TritonMissing(runtime.MISSING)
+    state = torch.is_grad_enabled(), torch.get_default_dtype(), torch.get_rng_state()
+    try:
+        return shipping.pack((fn, args, state))
+    except (TypeError, pickle.PicklingError) as error:
+        raise WorkerError(
+            "Triton code is traced and checked in a process of its own, and this function uses "
+            f"something that cannot be sent there: {error}"
+        ) from None
+
+
+def _started(mode: Mode) -> "_Worker":
+    if mode not in _workers or not _workers[mode].alive():
+        stop(mode)
+        _workers[mode] = _Worker(mode)
+    return _workers[mode]
 
 
 def stop(mode: Mode) -> None:
@@ -92,7 +115,7 @@ class _Worker:
             env=_environment(mode),
             start_new_session=True,  # so that Ctrl-C reaches this process alone
         )
-        self._ready = False
+        self._ready, self._owed = False, 0
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True).start()
 
@@ -100,6 +123,24 @@ class _Worker:
         return self._process.poll() is None
 
     def exchange(self, request: bytes, timeout: float) -> tuple[str, bytes]:
+        self._send(request)
+        return self._reply(timeout)
+
+    def send_ahead(self, request: bytes) -> None:
+        self._send(request)
+        self._owed += 1
+
+    def catch_up(self, timeout: float) -> bool:
+        """Drop the replies to what was sent ahead. False if that left it unfit for use."""
+        try:
+            while self._owed:
+                self._reply(timeout, quietly=True)
+                self._owed -= 1
+        except WorkerError:
+            return False
+        return True
+
+    def _send(self, request: bytes) -> None:
         if not self._ready:
             self._reply(_STARTUP_SECONDS)
             self._ready = True
@@ -107,7 +148,6 @@ class _Worker:
         with contextlib.suppress(OSError):  # if it has died, `_reply` says how
             pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
-        return self._reply(timeout)
 
     def kill(self) -> None:
         self._process.kill()
@@ -123,7 +163,7 @@ class _Worker:
                 self._messages.put(pickle.load(pipe))
         self._messages.put(("died", None))
 
-    def _reply(self, timeout: float) -> tuple[str, bytes]:
+    def _reply(self, timeout: float, quietly: bool = False) -> tuple[str, bytes]:
         deadline = time.monotonic() + timeout
         while (left := deadline - time.monotonic()) > 0:
             try:
@@ -134,7 +174,8 @@ class _Worker:
                 raise (WorkerError if self._ready else WorkerUnavailable)(self._cause_of_death())
             if kind not in ("stdout", "stderr"):
                 return kind, content
-            getattr(sys, kind).write(content)
+            if not quietly:
+                getattr(sys, kind).write(content)
         if not self._ready:
             raise WorkerUnavailable(f"The process for Triton code did not start in {timeout:g} s.")
         raise WorkerError(

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from flashlab.course.attempt import try_rung
 from flashlab.course.catalogue import find
-from flashlab.course.judge import judge
 from tests.course.helpers import answer, marked
 
 _SOFTMAX = "scores.softmax(-1)"
@@ -55,5 +55,5 @@ def share(name, *edits):
 
 
 def assert_right(name, model):
-    verdict = judge(replace(find(name), rules=()), model)
-    assert verdict.status == "passed", verdict.message
+    for rung in find(name).ladder:
+        try_rung(replace(find(name), triton=False), rung, model)

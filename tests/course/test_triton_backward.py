@@ -361,7 +361,7 @@ POINTS = [
         "with atomics",
     ),
     ("triton_dbias", [(f"\n    {STORE}", f"\n        {STORE}")], "store it once"),
-    pytest.param(CAPSTONE, [(START, "pass")], "only 3 of the 4", marks=pytest.mark.slow),
+    pytest.param(CAPSTONE, [(START, "pass")], "only 6 of the 12", marks=pytest.mark.slow),
 ]
 
 

@@ -3,11 +3,10 @@ import torch
 
 import flashlab
 from flashlab.course.catalogue import find
-from flashlab.course.judge import judge
 from flashlab.course.mistakes import first_kernels
 from flashlab.kernels import runtime
 from tests.course.helpers import answer, assert_named, define, marked, notebook
-from tests.course.test_catalogue import by_values_alone
+from tests.course.spoiling import assert_right
 
 pytestmark = pytest.mark.triton
 
@@ -137,7 +136,7 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_model_behind_the_mistakes_is_right(name):
-    assert judge(by_values_alone(find(name)), MODELS[name]).status == "passed"
+    assert_right(name, MODELS[name])
 
 
 A_PACKED, B_PACKED = ("*a.stride()", "n_inner, 1"), ("*b.stride()", "n_cols, 1")

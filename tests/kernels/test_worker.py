@@ -224,3 +224,12 @@ def test_cloudpickle_need_not_be_in_site_packages(tmp_path):
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     run = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert run.stdout == "7\n", run.stderr[-500:]
+
+
+@pytest.mark.triton
+@pytest.mark.slow
+def test_a_rehearsal_never_answers_or_harms_the_next_call(capsys):
+    for fn in (lambda: print("unheard")), (lambda: 1 / 0), (lambda: os._exit(1)):
+        worker.rehearse("interpret", fn)
+        assert worker.call("interpret", lambda: 7) == 7
+    assert capsys.readouterr().out == ""

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import psutil
@@ -128,7 +129,7 @@ def test_stopping_it_keeps_results_and_leaves_no_process(kind, tmp_path):
     scratch.mkdir()
     with subprocess.Popen(
         [*COMMAND, "class", "--jobs", "1", "--json", "g.json", "--timeout", "600"],
-        env=os.environ | {"TMPDIR": str(scratch), "PYTHONPATH": str(ROOT)},
+        env=os.environ | {"TMPDIR": str(scratch), "PYTHONPATH": os.pathsep.join(sys.path)},
         start_new_session=True,
     ) as grader:
         while not flag.exists() and grader.poll() is None:
