@@ -164,8 +164,8 @@ def _last_words(folder: Path) -> str:
 def _prepare(folder: Path, steps: Sequence[Step], files: Mapping[str, bytes]) -> None:
     # Made from sources alone, so tags, outputs and the kernel's name in the original do nothing.
     sources = (_NBVAL_COMMENT.sub(r"\1not ", step.source) for step in steps)
-    unrun = {"cell_type": "code", "execution_count": None, "metadata": {}, "outputs": []}
-    cells = [{**unrun, "source": source} for source in sources]
+    unrun: dict[str, Any] = {"execution_count": None, "metadata": {}, "outputs": []}
+    cells = [{"cell_type": "code", "source": source, **unrun} for source in sources]
     book = {"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": cells}
     (folder / "copy.ipynb").write_text(json.dumps(book), encoding="ascii")
     shutil.copyfile(cell_log.__file__, folder / "conftest.py")
