@@ -16,6 +16,7 @@ _OURS = (
     "flashlab.dropout",
     "flashlab.flash_attn",
     "flashlab.kernels.basic",
+    "flashlab.kernels.ladder",
     "flashlab.kernels.portable",
     "flashlab.measure.cost",
     "flashlab.pattern",

@@ -1,0 +1,76 @@
+"""The ladder of lesson 15: from lesson 08's kernel to the Hopper kernel, one idea at a time."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from flashlab.kernels import runtime
+from flashlab.measure.contenders import Unsupported, sdpa
+from flashlab.measure.heat import Clock, Entry
+from flashlab.measure.results import CUDNN, Shape
+from flashlab.measure.verify import Reference
+from flashlab.options import Options
+
+SHAPES = (
+    Shape(4, 16, 4096, 128, causal=True),
+    Shape(4, 32, 4096, 64, causal=False),
+    Shape(16, 16, 1024, 128, causal=True),
+)
+FOOT = "lesson 08"
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def heats(
+    device: torch.device, dtype: torch.dtype, shrink: int = 1
+) -> Iterator[tuple[str, Clock, list[Entry]]]:
+    """Every rung's forward pass, then cuDNN's. `shrink` divides batch, heads and length."""
+    for full in SHAPES:
+        batch, heads, n = (max(x // shrink, 1) for x in (full.batch, full.heads, full.length))
+        shape = Shape(batch, heads, n, full.head_dim, full.causal)
+        generator = torch.Generator(device).manual_seed(0)
+        size = 3, batch, heads, n, shape.head_dim
+        q, k, v = torch.randn(size, dtype=dtype, device=device, generator=generator)
+        last_head = Reference(q[-1, -1], k[-1, -1], v[-1, -1], causal=shape.causal)
+        known = (q, k, v), partial(_faults, last_head), shape.flops("forward")
+        rungs = _plain_rungs(shape) | _gluon_rungs(shape)
+        cudnn = partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION)
+        entries = [Entry(name, attend, *known) for name, attend in rungs.items()]
+        entries.append(Entry(CUDNN, partial(sdpa, causal=shape.causal), *known, context=cudnn))
+        yield str(shape), "forward", entries
+
+
+def _faults(last_head: Reference, do: None, o: Tensor) -> list[str]:
+    return last_head.faults(o=o[-1, -1])
+
+
+def _plain_rungs(shape: Shape) -> dict[str, Attend]:
+    runtime.require()
+    from flashlab.kernels.basic.forward import triton_forward
+    from flashlab.kernels.ladder import ladder_forward, rungs
+
+    def attend(rung: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return ladder_forward(q, k, v, shape.causal, rung)[0]
+
+    foot: dict[str, Attend] = {FOOT: lambda q, k, v: triton_forward(q, k, v, shape.causal)[0]}
+    return foot | {name: partial(attend, rung) for name, rung in rungs(shape.head_dim).items()}
+
+
+def _gluon_rungs(shape: Shape) -> dict[str, Attend]:
+    from flashlab.kernels.hopper.plans import rungs
+
+    options = Options(scale=shape.head_dim**-0.5, right=0 if shape.causal else None)
+
+    def attend(plan: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if not q.is_cuda or runtime.target(q.device).capability != 90:
+            raise Unsupported("needs an H100 or an H200")
+        from flashlab.kernels.hopper.forward import forward
+
+        return forward(q, k, v, options, plan).o
+
+    plans = rungs(shape.head_dim, shape.causal)
+    return {name: partial(attend, plan) for name, plan in plans.items()}
