@@ -68,7 +68,7 @@ def _gluon_rungs(shape: Shape) -> dict[str, Attend]:
     def attend(plan: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if not q.is_cuda or runtime.target(q.device).capability != 90:
             raise Unsupported("needs an H100 or an H200")
-        from flashlab.kernels.hopper.forward import forward
+        from flashlab.kernels.hopper.passes import forward
 
         return forward(q, k, v, options, plan).o
 
