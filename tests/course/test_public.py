@@ -63,6 +63,11 @@ EXERCISES = """
     fix_split_dq(q, k, v, lse, do, delta, splits, block) -> dq
     triton_dbias(q, k, v, bias, lse, do, delta, block_q, block_k) -> dbias
     MyTritonAttention(q, k, v, do, causal, block_q, block_k) -> o, dq, dk, dv
+    register_budget(num_warps, programs) -> registers
+    fair_times(gpu, kernels, rounds) -> times
+    prune_configs(configs, n_q, head_dim, bytes_per_element, shared_limit) -> kept
+    fix_memory_benchmark(gpu, ways, q, k, v) -> peaks
+    fastest_config(configs, measure) -> config
     first_keys(cu_seqlens, left) -> first
     window_forward(q, k, v, left, right, block_q, block_k) -> o, lse
     grouped_backward(q, k, v, o, lse, do, block_q, block_k) -> dq, dk, dv
@@ -80,6 +85,11 @@ EXERCISES = """
     sdpa_adapter(attend, q, k, v, is_causal, scale) -> o
     fix_padded_batch(attend, q, k, v, real) -> o
     source_shares(attend, q, k, source, n_sources) -> shares
+    ring_place(n, stages) -> slot, reader_phase, writer_phase
+    pipeline_time(loads, computes, latency, stages) -> time
+    fix_ring_reader(jobs, stages) -> actions
+    balanced_schedule(lengths, block, programs) -> schedule
+    exchange_tiles(tiles, stages) -> actions
 """
 
 IMPORTS = [
@@ -88,7 +98,14 @@ IMPORTS = [
     "flashlab.algorithms.forward:tiled_forward",
     "flashlab.course.first_run:watch_it_learn",
     "flashlab.course.last_run:first_steps",
+    "flashlab.course.simulated:SimulatedGpu",
+    "flashlab.measure.allocator:Allocator",
+    "flashlab.measure.tuning:Config",
     "flashlab.viz.source:Source",
+    *(
+        f"flashlab.measure.ring_model:{name}"
+        for name in ("Arrive", "Copy", "Finish", "Multiply", "Wait", "Write", "explore", "run")
+    ),
     *(
         pytest.param(f"flashlab.kernels.basic.tiles:{name}", marks=pytest.mark.triton)
         for name in ("load_tile", "store_tile", "visible")

@@ -1,0 +1,179 @@
+"""Figures for lesson 15: the units' timeline, a ring, a grid's schedule, and the ladder."""
+
+from collections.abc import Mapping
+
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch, Rectangle
+
+from flashlab.measure import grid_model, pipeline_model
+from flashlab.measure.pipeline_model import IDEAS, UNITS, Costs
+from flashlab.measure.results import CUDNN, Timing
+from flashlab.measure.ring_model import Outcome, State, Wait
+from flashlab.viz import style
+from flashlab.viz.style import Picture
+from flashlab.viz.widget import Explorer, menu, slider
+
+_TASKS = {"K": style.K, "V": style.V, "S": style.SCORES, "P": style.SKY, "O": style.OUTPUT}
+_STEPS = 4  # of the loop, in a timeline
+
+
+def _lanes(ax: Axes, costs: Costs, idea: str) -> None:
+    """One idea's timeline, on the scale of the slowest."""
+    end = max(span.end for span in pipeline_model.timeline(costs, IDEAS[0], _STEPS))
+    for (name, step, group), unit, start, stop in pipeline_model.timeline(costs, idea, _STEPS):
+        y, fill = UNITS.index(unit), style.tint(_TASKS[name], 0.35 if group else 0.8)
+        ax.add_patch(Rectangle((start, y - 0.42), stop - start, 0.84, fc=fill, ec="white", lw=0.8))
+        if stop - start > end / 60:
+            ax.text((start + stop) / 2, y, f"${name}_{step}$", ha="center", va="center", size=7.5)
+    ax.set(xlim=(0, end), ylim=(len(UNITS) - 0.5, -0.5))
+    ax.set_yticks(range(len(UNITS)), UNITS, size=9)
+    ax.xaxis.set_major_formatter("{x:,.0f}")
+
+
+def timeline(costs: Costs, idea: str) -> Picture:
+    """Who works when, for a few tiles of keys."""
+    share, cycles = (
+        f(costs, idea) for f in (pipeline_model.tensor_share, pipeline_model.cycles_per_step)
+    )
+    title = f"{idea.capitalize()}: {cycles:,.0f} cycles a step, with tensor cores {share:.0%} busy"
+    picture = Picture(title, 2.2)
+    (ax,) = picture.panels()
+    _lanes(ax, costs, idea)
+    paler = ". The second warp group is paler" * (idea == IDEAS[-1])
+    ax.set_xlabel(f"cycles (model){paler}")
+    return picture
+
+
+def timeline_widget() -> Explorer:
+    def draw(idea: str, width: int, softmax: int) -> Picture:
+        return timeline(Costs(copy=4 * width, product=4 * width, softmax=softmax), idea)
+
+    return Explorer(
+        draw,
+        idea=menu("ideas up to", IDEAS, IDEAS[-1]),
+        width=menu("head width", (64, 128), 128),
+        softmax=slider("cycles in a softmax", (256, 512, 768, 1024, 1280), 768),
+    )
+
+
+def _slot(ax: Axes, outcome: Outcome, state: State, slot: int) -> None:
+    roles = outcome.roles
+    tiles = roles.tiles_in(state, slot)
+    settled = len(tiles) == 1 and max(tiles) >= 0
+    text = (
+        "nothing yet" if max(tiles) < 0 else f"tile {max(tiles)}" + "\non its way" * (not settled)
+    )
+    fill = style.FAINT if max(tiles) < 0 else style.tint(style.K, 0.8 if settled else 0.25)
+    ax.add_patch(Rectangle((slot + 0.06, 1.3), 0.88, 1.2, fc=fill))
+    ax.text(slot + 0.5, 1.9, text, ha="center", va="center")
+    ax.text(slot + 0.5, 2.65, f"slot {slot}", ha="center", color=style.MUTED, size=9)
+    for y, barrier in (0.9, "full"), (0.5, "empty"):
+        bit = roles.bit(state, barrier, slot)
+        ax.text(slot + 0.5, y, f"{barrier}: {bit}", ha="center", weight="bold" if bit else None)
+    done = zip(roles.progress, state, strict=True)
+    if needs := sorted({tile for each, at in done for tile, s in each[at].running if s == slot}):
+        colour = style.Q if tiles == set(needs) else style.OUTPUT
+        ax.add_patch(Rectangle((slot + 0.06, 1.3), 0.88, 1.2, fill=False, ec=colour, lw=3))
+        ax.text(slot + 0.5, 0.1, f"read as tile {needs[0]}", ha="center", color=colour, size=9)
+
+
+def ring(outcome: Outcome, moment: int) -> Picture:
+    """The slots, the barriers' bits and each role's next action, after this many actions."""
+    roles, last = outcome.roles, len(outcome.states) - 1
+    state = outcome.states[moment := min(moment, last)]
+    if moment == last:
+        title = outcome.fault or f"All done in {last} actions, with no fault"
+    else:
+        title = "Action {}. {}: {}".format(moment, *outcome.events()[moment - 1])
+    picture = Picture(title if moment else "At the start, every bit is 0", 2.7)
+    left, right = picture.panels(2)
+    slots = 1 + max(getattr(action, "slot", 0) for actions in roles.actions for action in actions)
+    for slot in range(slots):
+        _slot(left, outcome, state, slot)
+    left.set(xlim=(0, slots), ylim=(0, 3))
+    right.text(0.38, -0.8, "next action", color=style.MUTED, size=9)
+    for r, name in enumerate(roles.names):
+        action, free = roles.next_action(state, r), roles.can_move(state, r)
+        said = str(action) if free else f"{action}  blocked" if isinstance(action, Wait) else "idle"
+        right.text(0.34, r, name, ha="right", weight="bold")
+        right.text(0.38, r, said, color=style.INK if free else style.MUTED)
+    right.set(xlim=(0, 1.1), ylim=(max(len(roles.names), 3) + 0.2, -1.4))
+    for ax in left, right:
+        ax.set_axis_off()
+    return picture
+
+
+def ring_widget(outcomes: Mapping[str, Outcome], moment: int) -> Explorer:
+    longest = max(len(outcome.states) for outcome in outcomes.values())
+    return Explorer(
+        lambda protocol, moment: ring(outcomes[protocol], moment),
+        play="moment",
+        moment=slider("actions taken", range(longest), moment),
+        protocol=menu("protocol", list(outcomes), next(iter(outcomes))),
+    )
+
+
+def schedules(heads: int, length: int, start_up: float) -> Picture:
+    """Each multiprocessor's causal tiles of 128 queries, under each way of sharing them out."""
+    tiles = -(-length // 128)
+    ways = {way: grid_model.share_out(way, heads, tiles, start_up) for way in grid_model.WAYS}
+    ends = {way: grid_model.finish(stints) for way, stints in ways.items()}
+    best, worst = min(ends, key=ends.__getitem__), max(ends.values())
+    picture = Picture(f"Soonest done: {best}, after {ends[best]:,.0f} steps", 4.6)
+    shades = style.shades(style.Q)
+    panels = picture.panels(2, 2, sharex=True, sharey=True)
+    for ax, (way, stints) in zip(panels, ways.items(), strict=True):
+        for y, each in enumerate(stints):
+            colours = [shades(0.2 + 0.8 * stint.steps / tiles) for stint in each]
+            ax.broken_barh(each, (y, 1), facecolors=colours, lw=0, antialiased=False)
+        ax.axvline(ends[way], color=style.OUTPUT, lw=1.2)
+        ax.set(xlim=(0, worst * 1.02), ylim=(len(stints), 0), title=f"{way}: {ends[way]:,.0f}")
+    picture.supxlabel("time in steps of the key loop (model). Longer tiles are darker", size=10)
+    picture.supylabel("multiprocessor", size=10)
+    return picture
+
+
+def schedules_widget() -> Explorer:
+    return Explorer(
+        schedules,
+        heads=slider("batch × heads", (4, 16, 64, 256), 256),
+        length=slider("length", (512, 1024, 1408, 2048, 4096), 1024),
+        start_up=slider("start-up, in steps", (0, 0.5, 1, 2), 1),
+    )
+
+
+def ladder(cases: Mapping[str, Mapping[str, Timing]], ceiling: float, first_gluon: str) -> Picture:
+    """Each rung's speed on each shape, against cuDNN's and against a large matmul's."""
+    speeds = {
+        case: {name: timing.tflops for name, timing in timings.items() if timing.tflops}
+        for case, timings in cases.items()
+    }
+    cudnn = {case: each.pop(CUDNN, None) for case, each in speeds.items()}
+    names = max((list(each) for each in speeds.values()), key=len)
+    names += [
+        n for n in dict.fromkeys(n for each in speeds.values() for n in each) if n not in names
+    ]
+    gains = [[*each.values()][-1] / each[names[0]] for each in speeds.values()]
+    title = f"The top rung is {min(gains):.1f} to {max(gains):.1f} times as fast as {names[0]}"
+    picture = Picture(title, 1.7 + 0.27 * len(names))
+    panels = picture.panels(len(speeds), sharex=True, sharey=True)
+    gluon = names[names.index(first_gluon) :] if first_gluon in names else []
+    for ax, (case, each) in zip(panels, speeds.items(), strict=True):
+        for name, speed in each.items():
+            y, colour = names.index(name), style.Q if name in gluon else style.SKY
+            ax.barh(y, speed, 0.75, color=colour)
+            ink = "white" if name in gluon else style.INK
+            ax.text(12, y, f"{speed:.0f}", va="center_baseline", size=8.5, color=ink)
+        ax.axvline(ceiling, color=style.MUTED, ls="--", lw=1.2)
+        if (peer := cudnn[case]) is not None:
+            ax.axvline(peer, color=style.K, lw=1.8)
+        ax.set(title=case, xlabel="TFLOP/s", xlim=(0, ceiling * 1.06))
+    panels[0].set_yticks(range(len(names)), names, size=9)  # the lowest rung at the bottom
+    key = [
+        Patch(color=style.SKY, label="Triton"),
+        Patch(color=style.Q, label="Gluon"),
+        *panels[0].plot([], color=style.K, lw=1.8, label="cuDNN"),
+        *panels[0].plot([], color=style.MUTED, ls="--", label=f"a large matmul: {ceiling:.0f}"),
+    ]
+    picture.legend(handles=key, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    return picture
