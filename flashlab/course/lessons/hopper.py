@@ -140,7 +140,7 @@ EXERCISES = (
         ],
         mistakes=rings.READER,
         hints=(
-            "Put explore in place of run in the first test. Then go back to run, and try jobs = [3, 2].",
+            "Try the long jobs with simulate=explore. Then go back to run, and try jobs=[3, 2].",
             "Finish(leave=1) finishes the product before the one just started, so the slot to "
             "release is the one before. That leaves one to release when the job ends.",
             "Keep one count of tiles across all the jobs, as the loader does.",
