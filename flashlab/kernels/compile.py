@@ -4,7 +4,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,6 +22,13 @@ class Compiled:
     spilled_bytes: int  # each thread's stack, where what does not fit in registers goes
     num_warps: int
     num_stages: int
+    ptx: str = field(repr=False)  # the assembly that Triton writes, for NVIDIA's own compiler
+    cubin: bytes = field(repr=False)  # what that compiler makes of it
+
+    def instructions(self) -> list[str]:
+        """The card's own instructions (SASS), in the order in which they lie in memory."""
+        lines = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.+?)\s*;", _read(self.cubin, "nvdisasm", "-c"))
+        return [line for line in lines if line != "NOP"]
 
 
 def compile_for(
@@ -66,7 +73,7 @@ def _compile_here(capability: int, launcher: Any, args: Any, kwargs: Any) -> lis
 
     def compile_only(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         binary = run(kernel, *args, **kwargs | {"warmup": True})
-        found.append(_describe(binary, triton.knobs.nvidia.cuobjdump.path))
+        found.append(describe(binary))
         return binary
 
     triton.runtime.driver.set_active(_NoGpu())
@@ -75,11 +82,22 @@ def _compile_here(capability: int, launcher: Any, args: Any, kwargs: Any) -> lis
     return found
 
 
-def _describe(binary: Any, cuobjdump: str) -> Compiled:
-    with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder, "kernel.cubin")
-        cubin.write_bytes(binary.asm["cubin"])
-        usage = subprocess.check_output([cuobjdump, "--dump-resource-usage", cubin], text=True)
+def describe(binary: Any) -> Compiled:
+    """What a kernel uses, given the object that launching it or warming it up returned."""
+    ptx, cubin, meta = binary.asm["ptx"], binary.asm["cubin"], binary.metadata
+    usage = _read(cubin, "cuobjdump", "--dump-resource-usage")
     registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
-    meta = binary.metadata
-    return Compiled(binary.name, meta.shared, registers, stack, meta.num_warps, meta.num_stages)
+    return Compiled(
+        binary.name, meta.shared, registers, stack, meta.num_warps, meta.num_stages, ptx, cubin
+    )
+
+
+def _read(cubin: bytes, tool: str, option: str) -> str:
+    """What one of the NVIDIA tools that come with Triton says of a compiled kernel."""
+    import triton
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        command = [getattr(triton.knobs.nvidia, tool).path, option, path]
+        return subprocess.check_output(command, text=True)
