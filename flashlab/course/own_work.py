@@ -16,9 +16,11 @@ _OURS = (
     "flashlab.dropout",
     "flashlab.flash_attn",
     "flashlab.kernels.basic",
+    "flashlab.kernels.hopper",
     "flashlab.kernels.ladder",
     "flashlab.kernels.portable",
     "flashlab.measure.cost",
+    "flashlab.measure.occupancy",
     "flashlab.pattern",
 )
 _CHECKS = ("flashlab.", "own_exercises_")
