@@ -136,7 +136,11 @@ EXCHANGE = [
         Exchange(order="write publish finish release wait multiply"),
         _EARLY,
     ),
-    Mistake("no slot is ever released", Exchange(order="claim write publish finish wait multiply")),
+    Mistake(_STILL_RUNNING, Exchange(order="claim write publish release wait multiply"), _EARLY),
+    Mistake(
+        "the slot of the tile before is never released",
+        Exchange(order="claim write publish finish wait multiply"),
+    ),
     Mistake(
         "each product is finished before the next tile is written",
         Exchange(order="claim write publish wait multiply finish release", lag=0),
