@@ -14,5 +14,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.triton)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        elif item.get_closest_marker("hopper") and torch.cuda.get_device_capability() != (9, 0):
+            item.add_marker(pytest.mark.skip(reason="needs an H100 or an H200"))
         elif item.get_closest_marker("triton") and not runtime.installed():
             item.add_marker(pytest.mark.skip(reason=runtime.MISSING))

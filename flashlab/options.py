@@ -27,6 +27,7 @@ class Options(NamedTuple):
     dropout_p: float = 0.0
     heads_inside: bool = False  # lay results out in memory as (batch, length, heads, width)
     backend: str = "auto"
+    deterministic: bool = False
 
     @property
     def additive(self) -> bool:
@@ -47,7 +48,8 @@ class Options(NamedTuple):
 TENSORS = Options._fields.index("scale")  # how many of the options are tensors
 SCHEMA = (  # `Options`, as the operators declare it
     "Tensor? mask, Tensor? slopes, Tensor? seeds, Tensor? starts_q, Tensor? starts_k, float scale, "
-    "SymInt? left, SymInt? right, float? softcap, float dropout_p, bool heads_inside, str backend"
+    "SymInt? left, SymInt? right, float? softcap, float dropout_p, bool heads_inside, str backend, "
+    "bool deterministic"
 )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from flashlab import dropout, inputs
 from flashlab.options import Options
 
-BACKENDS = ("auto", "torch", "triton")
+BACKENDS = ("auto", "torch", "triton", "hopper")
 
 Window = tuple[int | None, int | None]
 
@@ -55,7 +55,7 @@ def prepare(
         q, k, v = autocast(q, k, v)
     inputs.check_qkv(q, k, v)
     inputs.check_flag("causal", causal)
-    inputs.check_flag("deterministic", deterministic)  # which every backend is, asked or not
+    inputs.check_flag("deterministic", deterministic)
     inputs.check_flag("return_lse", return_lse)
     if backend not in BACKENDS:
         error = ValueError if isinstance(backend, str) else TypeError
@@ -78,8 +78,9 @@ def prepare(
         seeds = dropout.draw_seeds(heads, q.device) if dropout_p and seeded else None
     right = 0 if causal else right
     options = Options(
-        mask, slopes, seeds, None, None, scale, left, right, softcap, dropout_p, False, backend
-    )
+        mask, slopes, seeds, None, None, scale, left, right, softcap, dropout_p, False, backend,
+        deterministic,
+    )  # fmt: skip
     return q, k, v, options
 
 

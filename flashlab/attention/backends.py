@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flashlab.attention import ragged
+from flashlab.attention import hopper, ragged
 from flashlab.errors import TritonMissing
 from flashlab.kernels import runtime
-from flashlab.options import Gradients, Saved
+from flashlab.options import Gradients, Options, Saved
 
 TRITON_MAX_WIDTH = 256
 
@@ -27,28 +27,45 @@ class Backend(NamedTuple):
 TORCH = Backend("torch", ragged.forward, ragged.backward, ragged.decode)
 
 
-def choose(name: str, q: Tensor, v: Tensor) -> tuple[Backend, str]:
+def choose(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Backend, str]:
     """The backend that serves this call, and why. One that is named and cannot, raises."""
-    reason = "it was asked for by name"
+    if options.backend == "auto":
+        name, reason = _fastest(q, k, v, options)
+    else:
+        name, reason = options.backend, "it was asked for by name"
+        _require(name, q, v, options)
     if name == "torch":
         return TORCH, reason
-    if name == "auto":
-        if not q.is_cuda:
-            return TORCH, f"q is on {q.device}, and Triton's kernels are fast only on a GPU"
-        if runtime.mode() is not runtime.Mode.GPU:
-            return TORCH, f"Triton is {runtime.mode().value}"
-        if obstacle := triton_obstacle(q, v):
-            return TORCH, f'"triton" cannot serve this call: {obstacle}'
-        if q.dtype == torch.float32 and max(q.shape[-1], v.shape[-1]) > 128:
-            return TORCH, "float32 heads wider than 128 overflow the Triton kernels' registers"
-        reason = "q is on a GPU, where it is the fastest that can serve"
-    elif runtime.mode() is runtime.Mode.MISSING:
-        raise TritonMissing(runtime.MISSING)
-    elif obstacle := triton_obstacle(q, v):
-        raise ValueError(f'backend "triton" cannot serve this call: {obstacle}. "torch" can.')
     if not q.numel() or not v.numel():
         return TORCH, "an empty tensor leaves no kernel to launch"
-    return _triton(), reason
+    return _hopper() if name == "hopper" else _triton(), reason
+
+
+def _fastest(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[str, str]:
+    if not q.is_cuda:
+        return "torch", f"q is on {q.device}, and Triton's kernels are fast only on a GPU"
+    if runtime.mode() is not runtime.Mode.GPU:
+        return "torch", f"Triton is {runtime.mode().value}"
+    if obstacle := triton_obstacle(q, v):
+        return "torch", f'"triton" cannot serve this call: {obstacle}'
+    if q.dtype == torch.float32 and max(q.shape[-1], v.shape[-1]) > 128:
+        return "torch", "float32 heads wider than 128 overflow the Triton kernels' registers"
+    if obstacle := hopper.obstacle(q, v, options):
+        return "triton", f'q is on a GPU, and "hopper" cannot serve this call: {obstacle}'
+    if drawback := hopper.drawback(q, k):
+        return "triton", f'it is faster than "hopper" {drawback}'
+    return "hopper", "q is on a Hopper GPU, where it is the fastest that can serve"
+
+
+def _require(name: str, q: Tensor, v: Tensor, options: Options) -> None:
+    if name == "torch":
+        return
+    if runtime.mode() is runtime.Mode.MISSING:
+        raise TritonMissing(runtime.MISSING)
+    if name == "triton" and (obstacle := triton_obstacle(q, v)):
+        raise ValueError(f'backend "triton" cannot serve this call: {obstacle}. "torch" can.')
+    if name == "hopper" and (obstacle := hopper.obstacle(q, v, options)):
+        raise ValueError(f'backend "hopper" cannot serve this call: {obstacle}. "auto" can.')
 
 
 def triton_obstacle(q: Tensor, v: Tensor) -> str | None:
@@ -85,3 +102,8 @@ def _triton() -> Backend:
     from flashlab.kernels.portable.forward import forward
 
     return Backend("triton", forward, backward, decode)
+
+
+@functools.cache
+def _hopper() -> Backend:
+    return Backend("hopper", hopper.forward, hopper.backward, _triton().decode)

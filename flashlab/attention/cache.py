@@ -24,7 +24,7 @@ def attend(
     plain = not opaque(q, k, v)
     if new:
         if plain:  # a backend that will refuse must do so before the cache is changed
-            backends.choose(options.backend, q, v)
+            backends.choose(q, k, v, options)
         with torch.no_grad():
             (_append if plain else _append_op)(k, v, *new, *cache)
     plain = plain and not needs_gradient(q, k, v, *new)
@@ -50,7 +50,7 @@ def _decode(
 ) -> tuple[Tensor, Tensor]:
     """`new` is in the cache by now, and is passed so that a gradient for it is an error, not 0."""
     cache, options = Cache(*flat[: len(Cache._fields)]), Options(*flat[len(Cache._fields) :])
-    backend, _ = backends.choose(options.backend, q, v)
+    backend, _ = backends.choose(q, k, v, options)
     if not cache.capacity(k):
         backend = backends.TORCH
     return backend.decode(q, k, v, cache, options, splits)

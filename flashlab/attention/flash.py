@@ -69,10 +69,11 @@ def flash_attention(
         softcap: each score becomes `softcap * tanh(score / softcap)`.
         dropout_p: the share of the weights to drop, by a seed from torch's generator. As with
             torch's attention, pass 0 when evaluating.
-        deterministic: require the same bits from the same inputs. Both backends always give them.
+        deterministic: require the same bits from the same inputs. Without it, or torch's own
+            setting, the last bits of the "hopper" backend's `dq` can differ between runs.
         return_lse: return a `Partial(o, lse)`, which `flashlab.merge` can join with another.
         backend: "torch" (tiled PyTorch, on any device), "triton" (interpreted where there is no
-            GPU), or "auto": compiled Triton where it can serve, and otherwise "torch".
+            GPU), "hopper" (H100 and H200), or "auto": the fastest that can serve.
 
     Returns:
         `o`, `(..., heads, n_q, d_v)` in q's dtype, or in autocast's where that is on. `lse` is
@@ -104,8 +105,8 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
     known = {*Keywords.__annotations__, "return_lse", "backend"}
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"flash_attention has no argument {unknown[0]!r}")
-    q, _, v, checked = prepare(q, k, v, **options, seeded=False)
-    backend, reason = backends.choose(checked.backend, q, v)
+    q, k, v, checked = prepare(q, k, v, **options, seeded=False)
+    backend, reason = backends.choose(q, k, v, checked)
     return Explanation(backend.name, reason)
 
 

@@ -47,7 +47,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, T
     elif needs_gradient(q, k, v, options.mask):
         run = _Attention.apply
     else:
-        return backends.choose(options.backend, q, v)[0].forward(q, k, v, options)[:2]
+        return backends.choose(q, k, v, options)[0].forward(q, k, v, options)[:2]
     o, lse, _ = run(q, k, v, *options)
     return o, lse
 
@@ -73,16 +73,17 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Results:
     options = Options(*flat)
-    backend, _ = backends.choose(options.backend, q, v)
+    backend, _ = backends.choose(q, k, v, options)
     return tuple(backend.forward(q, k, v, options))
 
 
 def _backward(*args: Any) -> Results:
     q, k, v, o, lse, rest, do, dlse, with_dmask, *flat = args
-    saved, options = Saved(o, lse, rest), Options(*flat)
+    options = Options(*flat)
+    saved = Saved(o, lse, rest if options.additive else None)  # not a custom op's stand-in for None
     if dlse is not None:  # whatever was computed from an lse of -inf may send back NaN
         dlse = dlse.masked_fill(saved.lse.isneginf(), 0)
-    backend, _ = backends.choose(options.backend, q, v)
+    backend, _ = backends.choose(q, k, v, options)
     mask = options.mask if with_dmask else None
     by_key = mask is not None and mask.shape[-1] != 1
     dq, dk, dv, dmask = backend.backward(q, k, v, saved, do, dlse, options, by_key)

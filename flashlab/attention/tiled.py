@@ -123,7 +123,7 @@ def backward(
                 scores = walk.scores(q_tile, k_tile)
                 gain = None if options.softcap is None else 1 - (scores / options.softcap).square()
                 walk.masked_(scores, at, cols).sub_(lse_tile)
-                if rest is not None and options.additive:
+                if rest is not None:
                     scores -= walk.stack(rest[at][..., None])
                 p, dp = _exp_(scores), _product(spare, do_tile, v_tile)
                 if (keep := walk.keep(at, cols)) is not None:

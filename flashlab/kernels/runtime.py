@@ -13,7 +13,7 @@ import torch
 from flashlab.errors import TritonMissing
 
 MISSING = (
-    "This needs Triton, which is not installed. Only lessons 07 to 09 need it.\n"
+    "This needs Triton, which is not installed. Only lessons 07 to 10 and 15 need it.\n"
     "  Linux:    pip install triton   (no GPU is needed)\n"
     "  macOS:    Triton has no Mac build; open this folder in its dev container\n"
     "  Windows:  use WSL or the dev container, or pip install triton-windows\n"

@@ -12,6 +12,8 @@ from flashlab.measure.verify import Reference
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Triton's interpreter is slow, so the quick suite gives it only some of the cases.
 SLOW_IF_INTERPRETED = [pytest.mark.slow] if DEVICE == "cpu" else []
+DTYPE = torch.float32  # of inputs, where a test does not say. conftest.py changes it for "hopper".
+ON_HOPPER = [pytest.mark.gpu, pytest.mark.hopper, pytest.mark.triton]
 
 
 def needs_bfloat16():
@@ -24,7 +26,7 @@ class Implementation:
     name: str
     run: Callable  # (q, k, v, do, dlse, **options) -> results by name
     triton: bool = False
-    takes: tuple[str, ...] = ("scale", "dlse", "options")
+    takes: tuple[str, ...] = ("scale", "dlse", "options", "wide")
 
 
 def _through_autograd(attend):
@@ -85,15 +87,21 @@ def _no_maximum(*args, **options):
 
 TORCH = Implementation("torch", _public("flash_attention", backend="torch"))
 TRITON = Implementation("triton", _public("flash_attention", backend="triton"), triton=True)
-LESSON_KERNELS = Implementation("TritonFunction", _function("TritonAttentionFunction"), True, ())
+HOPPER = Implementation(
+    "hopper", _public("flash_attention", backend="hopper"), True, ("scale", "dlse")
+)
+LESSON_KERNELS = Implementation(
+    "TritonFunction", _function("TritonAttentionFunction"), True, ("wide",)
+)
 ALL = (
     TORCH,
     Implementation("torch_small_tiles", _small_tiles),
     Implementation("torch_no_maximum", _no_maximum),
     TRITON,
+    HOPPER,
     Implementation("naive", _public("naive_attention")),
-    Implementation("two_passes", _two_passes, takes=("scale",)),
-    Implementation("FlashFunction", _function("FlashAttentionFunction"), takes=()),
+    Implementation("two_passes", _two_passes, takes=("scale", "wide")),
+    Implementation("FlashFunction", _function("FlashAttentionFunction"), takes=("wide",)),
     LESSON_KERNELS,
 )
 
@@ -109,7 +117,9 @@ def over(cases=((),), *, needs=(), triton=True, quick=None):
             continue
         for case in cases:
             values, marks = case if isinstance(case, tuple) else (case,), []
-            if implementation.triton:
+            if implementation is HOPPER:
+                marks = ON_HOPPER
+            elif implementation.triton:
                 marks = [pytest.mark.triton]
                 marks += SLOW_IF_INTERPRETED if quick is not None and case not in quick else []
             name = "-".join(str(x).removeprefix("torch.") for x in (implementation.name, *values))
@@ -120,16 +130,25 @@ def over(cases=((),), *, needs=(), triton=True, quick=None):
 BACKENDS = ["torch", pytest.param("triton", marks=pytest.mark.triton)]
 
 
-def randn(*shape, dtype=torch.float32, seed=0):
+def randn(*shape, dtype=None, seed=0):
     generator = torch.Generator(DEVICE).manual_seed(seed)
-    return torch.randn(shape, dtype=dtype, device=DEVICE, generator=generator)
+    return torch.randn(shape, dtype=dtype or DTYPE, device=DEVICE, generator=generator)
 
 
-def qkv(n_q, n_k, d=16, d_v=None, *, lead=(1, 1), lead_k=None, dtype=torch.float32, seed=0):
+def qkv(n_q, n_k, d=16, d_v=None, *, lead=(1, 1), lead_k=None, dtype=None, seed=0):
     """Random inputs. On a GPU each dtype, width and grouping is compiled: reuse the defaults."""
     lead_k, d_v = lead if lead_k is None else lead_k, d if d_v is None else d_v
     shapes = (*lead, n_q, d), (*lead_k, n_k, d), (*lead_k, n_k, d_v)
     return [randn(*shape, dtype=dtype, seed=3 * seed + i + 1) for i, shape in enumerate(shapes)]
+
+
+def assert_same(found, expected, **tolerance):
+    """To torch's tolerance, or the one given. Half precision on both sides gets 8 of its ulps."""
+    if torch.float32 != DTYPE:
+        pairs = expected if isinstance(expected, tuple | list) else [expected]
+        size = max(x.float().nan_to_num(neginf=0).abs().max().item() for x in pairs)
+        tolerance = {"atol": 8 * torch.finfo(DTYPE).eps * size, "rtol": 0, "check_dtype": False}
+    torch.testing.assert_close(found, expected, **tolerance)
 
 
 def verify(implementation, q, k, v, do=None, dlse=None, **options):

@@ -15,20 +15,29 @@ from flashlab import flash_attention, naive_attention
 from flashlab.attention.arguments import prepare
 from flashlab.measure.verify import Reference
 from flashlab.options import Options
-from tests.attention.harness import BACKENDS, DEVICE, qkv, randn
+from tests.attention.harness import BACKENDS, DEVICE, ON_HOPPER, assert_same, qkv, randn
 
-close = functools.partial(torch.testing.assert_close, atol=2e-5, rtol=2e-5)
+close = functools.partial(assert_same, atol=2e-5, rtol=2e-5)
 naive = functools.partial(naive_attention, causal=True)
 
 
-@pytest.fixture(params=BACKENDS)
+EVERY_BACKEND = [*BACKENDS, pytest.param("hopper", marks=ON_HOPPER)]
+
+
+@pytest.fixture(params=EVERY_BACKEND)
 def flash(request):
+    return functools.partial(flash_attention, causal=True, backend=request.param)
+
+
+@pytest.fixture(params=BACKENDS)
+def general(request):
+    """`flash`, on the backends that take every option."""
     return functools.partial(flash_attention, causal=True, backend=request.param)
 
 
 @pytest.fixture(
     params=[
-        *BACKENDS,
+        *EVERY_BACKEND,
         "FlashAttentionFunction",
         pytest.param("TritonAttentionFunction", marks=pytest.mark.triton),
     ]
@@ -273,9 +282,9 @@ def test_a_gradient_of_zeros_that_has_no_memory(flash):
     assert not q.grad.any()
 
 
-def test_vmap_over_nothing(flash):
+def test_vmap_over_nothing(general):
     args = *qkv(9, 12, lead=(0, 1, 1)), randn(0, 9, 12)
-    assert torch.vmap(with_mask(flash))(*args).shape == (0, 1, 1, 9, 16)
+    assert torch.vmap(with_mask(general))(*args).shape == (0, 1, 1, 9, 16)
 
 
 def test_compiles_with_every_size_dynamic_under_autocast(flash):
@@ -336,38 +345,38 @@ def test_gradcheck_with_every_option():
     assert torch.autograd.gradcheck(attend, args)
 
 
-def test_only_the_mask_needs_a_gradient(flash):
+def test_only_the_mask_needs_a_gradient(general):
     args = *qkv(9, 12), randn(9, 12).requires_grad_()
-    close(gradients(with_mask(flash), *args), gradients(with_mask(naive), *args))
+    close(gradients(with_mask(general), *args), gradients(with_mask(naive), *args))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_drops_the_same_weights_again(flash, reentrant):
+def test_checkpointing_drops_the_same_weights_again(general, reentrant):
     args = leaves()
     torch.manual_seed(0)
-    attend = functools.partial(flash, dropout_p=0.5)
+    attend = functools.partial(general, dropout_p=0.5)
     checkpoint(loss(attend), *args, use_reentrant=reentrant).backward()
     expected = gradients(seeded(functools.partial(naive, dropout_p=0.5)), *args)
     close(tuple(x.grad for x in args), expected)
 
 
 @pytest.mark.parametrize("mask_dim", [0, None])
-def test_per_sample_gradients_of_a_mask(flash, mask_dim):
+def test_per_sample_gradients_of_a_mask(general, mask_dim):
     mask = randn(3, 9, 12) if mask_dim == 0 else randn(9, 12)
     args = *qkv(9, 12, lead=(3, 2, 1)), mask
     found, expected = (
         torch.vmap(torch.func.grad(loss(with_mask(f)), (0, 3)), (0, 0, 0, mask_dim))(*args)
-        for f in (flash, naive)
+        for f in (general, naive)
     )
     close(found, expected)
 
 
 @pytest.mark.parametrize("randomness", ["same", "different"])
-def test_vmap_with_dropout(flash, randomness):
+def test_vmap_with_dropout(general, randomness):
     args = [x.expand(2, -1, -1, -1, -1) for x in qkv(9, 12)]
     found, expected = (
         seeded(torch.vmap(functools.partial(f, dropout_p=0.5), randomness=randomness))(*args)
-        for f in (flash, naive)
+        for f in (general, naive)
     )
     close(found, expected)
     assert torch.equal(found[0], found[1]) == (randomness == "same")
@@ -376,10 +385,10 @@ def test_vmap_with_dropout(flash, randomness):
 @pytest.mark.parametrize(
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
-def test_compiles_whole_with_every_option(flash, compiler):
+def test_compiles_whole_with_every_option(general, compiler):
     options = every_option(1, 1, 1)
     torch.compiler.reset()
-    compiled = torch.compile(with_mask(flash, **options), fullgraph=True, backend=compiler)
+    compiled = torch.compile(with_mask(general, **options), fullgraph=True, backend=compiler)
     for i, n in enumerate((5, 9, 20)):
         args = *leaves(n, n + 3), randn(n, n + 3).requires_grad_()
         with (

@@ -8,7 +8,9 @@ from flashlab.measure.meters import CudaMeter
 from flashlab.measure.verify import Reference
 from tests.attention.harness import (
     BACKENDS,
+    HOPPER,
     LESSON_KERNELS,
+    ON_HOPPER,
     TORCH,
     TRITON,
     needs_bfloat16,
@@ -20,7 +22,8 @@ from tests.attention.harness import (
 pytestmark = pytest.mark.gpu
 triton = pytest.mark.triton
 BOTH_BACKENDS = [pytest.param(TORCH, id="torch"), pytest.param(TRITON, marks=triton, id="triton")]
-EVERY = [*BOTH_BACKENDS, pytest.param(LESSON_KERNELS, marks=triton, id="TritonFunction")]
+ALL_BACKENDS = [*BOTH_BACKENDS, pytest.param(HOPPER, marks=ON_HOPPER, id="hopper")]
+EVERY = [*ALL_BACKENDS, pytest.param(LESSON_KERNELS, marks=triton, id="TritonFunction")]
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +70,7 @@ def test_more_heads_than_a_grid_axis_holds(implementation, lead):
     verify(implementation, *qkv(3, 5, lead=lead), causal=True)
 
 
-@pytest.mark.parametrize("implementation", BOTH_BACKENDS)
+@pytest.mark.parametrize("implementation", ALL_BACKENDS)
 def test_queries_beyond_2_to_the_31(implementation):
     """q, o, do and dq take 4.3 GB each."""
     needs_gigabytes(24)
@@ -80,7 +83,7 @@ def test_queries_beyond_2_to_the_31(implementation):
 
 
 @pytest.mark.parametrize("far", [0, 1, 2])
-@pytest.mark.parametrize("implementation", BOTH_BACKENDS)
+@pytest.mark.parametrize("implementation", ALL_BACKENDS)
 def test_strides_that_reach_beyond_2_to_the_31(implementation, far):
     """Small tensors, spread over 4.4 GB by their batch, head or length stride."""
     needs_gigabytes(8)
@@ -136,14 +139,14 @@ def test_float32_uses_tf32_only_when_torch_allows_it(implementation):
     verify(implementation, q, k, v)
 
 
-@triton
 @pytest.mark.parametrize("causal", [False, True])
-def test_new_lengths_compile_nothing(monkeypatch, causal):
+@pytest.mark.parametrize("implementation", ALL_BACKENDS[1:])
+def test_new_lengths_compile_nothing(monkeypatch, implementation, causal):
     from triton import knobs
 
     def run(n_q, n_k):
         q, k, v = qkv(n_q, n_k, 64, lead=(1, 2), dtype=torch.float16)
-        TRITON.run(q, k, v, torch.ones_like(q), None, causal=causal)
+        implementation.run(q, k, v, torch.ones_like(q), None, causal=causal)
 
     run(37, 37)
     compiled = []
@@ -156,7 +159,7 @@ def test_new_lengths_compile_nothing(monkeypatch, causal):
     assert compiled == []
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [*BACKENDS, pytest.param("hopper", marks=ON_HOPPER)])
 def test_cuda_graph(backend):
     def step():
         o = flash_attention(q, k, v, causal=True, backend=backend)

@@ -8,7 +8,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.attention.harness import DEVICE, LAYOUTS, needs_bfloat16, over, qkv, randn, verify
+from tests.attention.harness import (
+    DEVICE,
+    LAYOUTS,
+    assert_same,
+    needs_bfloat16,
+    over,
+    qkv,
+    randn,
+    verify,
+)
 
 BOTH = (False, True)
 EDGES = (1, 17, 63, 65, 129)
@@ -35,7 +44,7 @@ def test_causal_lines_the_last_query_up_with_the_last_key(implementation, n_q, n
     q, k, v = qkv(n_q, n_k)
     results = verify(implementation, q, k, v, causal=True)
     everything = (q[..., -1:, :] @ k.mT / 4).softmax(-1) @ v
-    torch.testing.assert_close(results["o"][..., -1:, :], everything)
+    assert_same(results["o"][..., -1:, :], everything)
     blind = max(n_q - n_k, 0)
     assert not results["o"][..., :blind, :].any()
     assert not results["dq"][..., :blind, :].any()
@@ -68,15 +77,16 @@ def test_float16_sums_do_not_overflow(implementation):
 @pytest.mark.parametrize(
     ("implementation", "d", "d_v"),
     over(
-        [*((d, d) for d in (1, 8, 40, 80, 96, 192, 256)), (64, 24), (24, 64)],
-        quick=[(1, 1), (40, 40), (256, 256), (64, 24), (24, 64)],
-    ),
+        [*((d, d) for d in (1, 8, 40, 80, 96)), (64, 24), (24, 64)],
+        quick=[(1, 1), (40, 40), (64, 24), (24, 64)],
+    )
+    + over([(192, 192), (256, 256)], quick=[(256, 256)], needs=["wide"]),
 )
 def test_head_widths(implementation, d, d_v):
     verify(implementation, *qkv(33, 70, d, d_v, lead=(1, 2), dtype=torch.float16), causal=True)
 
 
-@pytest.mark.parametrize("implementation", over(quick=[]))
+@pytest.mark.parametrize("implementation", over(quick=[], needs=["wide"]))
 def test_the_widest_float32_head_fits_the_card(implementation):
     verify(implementation, *qkv(70, 70, 256))
 
@@ -94,7 +104,7 @@ def test_grouped_heads(implementation, heads, key_heads, causal):
     for h in range(heads):
         shared = h // (heads // key_heads)
         expected = (q[:, h, -1:] @ k[:, shared].mT / 4).softmax(-1) @ v[:, shared]
-        torch.testing.assert_close(o[:, h, -1:], expected)
+        assert_same(o[:, h, -1:], expected)
 
 
 @pytest.mark.parametrize(("implementation", "ndim"), over([2, 3, 5, 6], quick=[2, 3, 5]))
@@ -114,7 +124,7 @@ def test_scale(implementation, scale, causal):
 @pytest.mark.parametrize(("implementation", "causal"), over(BOTH, needs=["dlse"]))
 def test_lse_is_differentiable(implementation, causal):
     q, k, v = qkv(70, 45, lead=(1, 4), lead_k=(1, 2))
-    verify(implementation, q, k, v, dlse=randn(1, 70, 4).mT, causal=causal)
+    verify(implementation, q, k, v, dlse=randn(1, 70, 4, dtype=torch.float32).mT, causal=causal)
 
 
 def with_scores(column, n_q):
@@ -138,7 +148,7 @@ def test_hidden_keys_get_no_weight_whatever_the_scores(implementation, score):
     q, k, v = with_scores(torch.full((67,), score, device=DEVICE), 67)
     running_mean = v.cumsum(-2) / torch.arange(1, 68, device=DEVICE)[:, None]
     o = verify(implementation, q, k, v, causal=True)["o"]
-    torch.testing.assert_close(o, running_mean)
+    assert_same(o, running_mean)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +160,7 @@ def test_one_outlier_takes_all_the_weight(implementation, where, score):
     column[where] = score
     q, k, v = with_scores(column, 17)
     o = verify(implementation, q, k, v)["o"]
-    torch.testing.assert_close(o, v[..., where : where + 1, :].expand_as(o))
+    assert_same(o, v[..., where : where + 1, :].expand_as(o))
 
 
 @pytest.mark.parametrize(
@@ -236,7 +246,7 @@ def problems(draw, longest):
     tensors = [LAYOUTS[draw(layouts)](x) for x in (q, k, v, randn(*lead, n_q, d_v))]
     extras = {
         "scale": draw(st.sampled_from([None, 1.0, -math.pi / 10])),
-        "dlse": randn(*lead, n_q) if draw(st.booleans()) else None,
+        "dlse": randn(*lead, n_q, dtype=torch.float32) if draw(st.booleans()) else None,
     }
     return tensors, draw(st.booleans()), extras
 

@@ -9,9 +9,10 @@ import pytest
 
 from tests.course.helpers import ROOT
 
-KERNELS = "forward|dq|dkdv|dmask|split|merge"
+KERNELS = "forward|backward|before|after|dq|dkdv|dmask|split|merge"
 CASES = [
     ("attention/test_values.py", "ragged_edges and triton"),
+    ("attention/test_values.py", "(ragged_edges or grouped_heads) and hopper"),
     ("attention/test_options.py", "(windows or few_queries or options_together) and triton"),
     ("attention/test_options.py", "(masks_of_every_shape or dropout_is_the_same) and triton"),
     ("adapters/test_flash_attn.py", "(ragged_edges or with_options or more_sequences) and triton"),

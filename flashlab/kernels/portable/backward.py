@@ -213,7 +213,7 @@ def backward(
     n_padded = memory.slots(n_q, count, step) * step
     base, delta = (saved.lse.new_empty((batch, heads, n_padded)) for _ in range(2))
     rest = torch.empty_like(base) if options.additive else None
-    given = saved.lse, saved.rest if options.additive else None, dlse
+    given = saved.lse, saved.rest, dlse
     shared = base, rest, delta, options.starts_q, options.starts_k, extras, options.scale
     sizes = heads, heads // key_heads, n_q, n_k, *sides(options, n_q, n_k)
     early, precision = scores.scaled_early(options), table.precision(q, v)

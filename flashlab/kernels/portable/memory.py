@@ -59,14 +59,15 @@ class _Descriptor(TensorDescriptor):
         self.strides = base.stride()
 
 
-def describe(x: Tensor, rows: int, count: int | None) -> TensorDescriptor:
-    """`x` in tiles of this many rows of one head.
+def describe(x: Tensor, rows: int, count: int | None, width: int = 0) -> TensorDescriptor:
+    """`x` in tiles of this many rows of one head, and `width` columns if it needs fewer.
 
     Length and width are dimensions of their own, so past either edge a load gives zeros and a
     store does nothing. Neither can spill into the next head. Triton's ragged descriptors have the
     same done at the end of each packed sequence.
     """
     shape = tuple(x.shape)
+    width = width or block_width(shape[3])
     if count is None:
-        return _Descriptor(x, shape, [1, 1, rows, block_width(shape[3])])
-    return create_ragged_descriptor(x[0], [1, rows, block_width(shape[3])], ragged_dim=1)
+        return _Descriptor(x, shape, [1, 1, rows, width])
+    return create_ragged_descriptor(x[0], [1, rows, width], ragged_dim=1)

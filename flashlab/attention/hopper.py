@@ -1,0 +1,119 @@
+"""What the Hopper kernels can serve, when they pay, and what happens where they do not compile."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashlab.kernels import runtime
+from flashlab.options import Gradients, Options, Saved
+
+MAX_WIDTH = 128
+
+_failure: str | None = None  # why this process's Triton could not build them, once it has tried
+
+
+def obstacle(q: Tensor, v: Tensor, options: Options) -> str | None:
+    """Why the Hopper kernels cannot take this call, if they cannot."""
+    if not q.is_cuda:
+        return f"q is on {q.device}, and Gluon kernels have no interpreter"
+    if runtime.mode() is not runtime.Mode.GPU:
+        return f"Triton is {runtime.mode().value}"
+    if not _is_hopper(q.get_device()):
+        return "it needs an H100 or an H200 (compute capability 9.0)"
+    return unfit(q, v, options) or _failure
+
+
+def unfit(q: Tensor, v: Tensor, options: Options) -> str | None:
+    """The part of `obstacle` that is the call's, and not the machine's."""
+    if q.dtype not in (torch.float16, torch.bfloat16):
+        return f"q, k and v are {q.dtype}, and it takes float16 and bfloat16"
+    if (width := max(q.shape[-1], v.shape[-1])) > MAX_WIDTH:
+        return f"a head is {width} wide, and it takes at most {MAX_WIDTH}"
+    for given, what in (
+        (options.mask, "mask"),
+        (options.left, "window with a left side"),
+        (options.slopes, "ALiBi"),
+        (options.softcap, "softcap"),
+        (options.dropout_p or None, "dropout"),
+        (options.starts_q, "packed sequences"),
+    ):
+        if given is not None:
+            return f"it takes no {what}"
+    return None
+
+
+def drawback(q: Tensor, k: Tensor) -> str | None:
+    """Why the portable kernels are faster on this call, where they were measured to be."""
+    if k.shape[-2] <= 128:
+        return "over one tile of keys, which leaves a loader nothing to run ahead of"
+    if q.shape[-2] <= 16:
+        return "with so few queries"
+    return None
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Saved:
+    return _run("forward", options, q, k, v, options)
+
+
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    saved: Saved,
+    do: Tensor,
+    dlse: Tensor | None,
+    options: Options,
+    with_dmask: bool,
+) -> Gradients:
+    arguments = q, k, v, saved, do, dlse, options, with_dmask
+    # Clearing and rounding the sums for dQ costs more than few keys or narrow heads win back.
+    slower = k.shape[2] <= 512 or max(q.shape[3], v.shape[3]) <= 32
+    same_bits = options.deterministic or torch.are_deterministic_algorithms_enabled()
+    if same_bits or (slower and options.backend == "auto"):
+        return _launcher("portable.backward", "backward")(*arguments)
+    return _run("backward", options, *arguments)
+
+
+def _run(direction: str, options: Options, *arguments: Any) -> Any:
+    global _failure
+    try:
+        return _launcher("hopper.passes", direction)(*arguments)
+    except Exception as error:  # a Gluon that has changed can fail in any way at all
+        if _is_the_cards(error):
+            raise
+        first, _failure = _failure is None, _describe(error)
+        if options.backend == "hopper":
+            message = f'backend "hopper" cannot serve this call: {_failure}. "triton" can.'
+            raise ValueError(message) from error
+    if first:
+        warnings.warn(f"flashlab will use its portable kernels: {_failure}", stacklevel=2)
+    return _launcher(f"portable.{direction}", direction)(*arguments)
+
+
+def _is_the_cards(error: Exception) -> bool:
+    """Whether the GPU ran out of memory or faulted, which says nothing about Gluon."""
+    return isinstance(error, torch.OutOfMemoryError) or "CUDA" in str(error).partition("\n")[0]
+
+
+def _describe(error: BaseException) -> str:
+    while error.__cause__:  # Triton wraps an error once for each function that it is inside
+        error = error.__cause__
+    last_line = str(error).strip().rpartition("\n")[2]
+    version = import_module("triton").__version__
+    return f"the Hopper kernels do not compile with Triton {version} ({last_line:.200})"
+
+
+@functools.cache
+def _launcher(module: str, name: str) -> Callable[..., Any]:
+    runtime.require()
+    return getattr(import_module(f"flashlab.kernels.{module}"), name)
+
+
+@functools.cache
+def _is_hopper(device: int) -> bool:
+    return not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)

@@ -1,0 +1,54 @@
+"""The two small kernels on either side of the backward kernel, in plain Triton.
+
+Each program takes one tile of queries. Its sums for dQ are two blocks of 64 by 64, one for each
+warp group of the backward kernel, in the order of `layouts.as_held`.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+SUMS_PER_TILE = tl.constexpr(2 * 64 * 64)
+
+
+@triton.jit
+def locate(block, heads, steps, block_q: tl.constexpr):
+    """`(batch, head, first query)`."""
+    return block // steps // heads, block // steps % heads, block % steps * block_q
+
+
+@triton.jit(do_not_specialize=("heads", "steps", "n_q", "LSE", "DLSE"))
+def before_kernel(O, DO, LSE, DLSE, STATS, SUMS, heads, steps, n_q, block_q: tl.constexpr):
+    """Leave the tile's `lse` in base 2 and its `delta` in STATS, and clear its sums."""
+    block = tl.program_id(0)
+    batch, head, i = locate(block, heads, steps, block_q)
+    o, do = O.load([batch, head, i, 0]), DO.load([batch, head, i, 0])
+    delta = tl.sum(o.to(tl.float32) * do.to(tl.float32), 3).reshape(block_q)
+    rows = i + tl.arange(0, block_q)
+    at = (block // steps).to(tl.int64) * n_q + rows
+    if DLSE is not None:  # the gradient of lse with respect to the scores is p
+        delta -= tl.load(DLSE + at, mask=rows < n_q, other=0.0)
+    lse = tl.load(LSE + at, mask=rows < n_q, other=float("-inf"))
+    base = lse * LOG2_E
+    # From 2**23 on, a rounding error in an exponent is 1 or more, and grows until exp2 overflows.
+    # Raising `base` by a few such errors here is cheaper than a clamp on every score.
+    base += tl.where(tl.abs(base) < 2.0**23, 0.0, tl.abs(base) * 2.0**-21)
+    # +inf gives p = 0 to a row that saw no key, and to the padding, with no mask in any loop.
+    blind = lse == float("-inf")
+    stats = STATS + block.to(tl.int64) * 2 * block_q + tl.arange(0, block_q)
+    tl.store(stats, tl.where(blind, float("inf"), base))
+    tl.store(stats + block_q, tl.where(blind, 0.0, delta))
+    tl.store(SUMS + block.to(tl.int64) * SUMS_PER_TILE + tl.arange(0, SUMS_PER_TILE), 0.0)
+
+
+@triton.jit(do_not_specialize=("heads", "steps"))
+def after_kernel(SUMS, DQ, scale, heads, steps, block_q: tl.constexpr):
+    """Scale the sums, round them, and put them back in rows and columns."""
+    block = tl.num_programs(0) - 1 - tl.program_id(0)  # the last are still in the L2 cache
+    batch, head, i = locate(block, heads, steps, block_q)
+    sums = tl.load(SUMS + block.to(tl.int64) * SUMS_PER_TILE + tl.arange(0, SUMS_PER_TILE))
+    # (warp group, eighth of the columns, warp, row, thread, half of the warp's rows, column)
+    dq = (sums * scale).to(DQ.dtype).reshape(2, 8, 4, 8, 4, 2, 2)
+    # The warp groups' blocks lie side by side, or else one above the other.
+    dq = dq.permute(2, 5, 3, 0, 1, 4, 6) if block_q == 64 else dq.permute(0, 2, 5, 3, 1, 4, 6)
+    DQ.store([batch, head, i, 0], dq.reshape(DQ.block_shape))

@@ -1,0 +1,47 @@
+"""How the roles of a program agree on the tiles to do again, with the careful softmax.
+
+A branch in the inner loop would cost what the quick softmax saves. So a program first does all its
+tiles, and each warp group notes its doubts as bits of one integer. Then they pool those, and every
+role makes a second attempt at the rounds whose bit is set. As a rule there are none.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from flashlab.kernels.hopper.ring import ring_of
+
+ALL = gl.constexpr(-1)
+
+
+@gluon.jit
+def bit(r):
+    """Round `r`'s bit. Rounds that share one are all done again, which does no harm."""
+    return 1 << (r % 31)
+
+
+@gluon.jit
+def noticeboard(groups: gl.constexpr):
+    """A ring that goes round once, with one integer from each warp group."""
+    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    return ring_of(gl.allocate_shared_memory(gl.int32, [groups, 1], plain), 1, 1)
+
+
+@gluon.constexpr_function
+def _one_number(warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
+@gluon.jit
+def post(board, g: gl.constexpr, bits_by_row):
+    bits = gl.full([1], gl.reduce_or(bits_by_row, 0), gl.int32, _one_number(gl.num_warps()))
+    board.slots.index(g).store(bits)
+    board.publish(gl.to_tensor(g))
+
+
+@gluon.jit
+def pooled(board):
+    """Everyone's bits, once everyone has posted."""
+    bits = 0
+    for g in gl.static_range(board.stages):
+        bits |= gl.max(board.wait(gl.to_tensor(g)).load(_one_number(gl.num_warps())))
+    return bits

@@ -1,0 +1,225 @@
+"""The forward kernel: a loader, and warp groups that each keep 64 queries.
+
+A program takes one tile of queries after another. All its warp groups read the same tiles of keys
+and values, which the loader keeps a few steps ahead of them, even across the end of a tile.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma as mma
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as mma_wait
+
+from flashlab.kernels.hopper import doubts, softmax
+from flashlab.kernels.hopper.compat import await_copies_out, record
+from flashlab.kernels.hopper.layouts import (
+    accumulator,
+    left_of,
+    operand,
+    product,
+    row_numbers,
+)
+from flashlab.kernels.hopper.ring import Ring, barriers, buffers, ring_of, send
+from flashlab.kernels.hopper.schedule import Schedule
+
+
+@record
+class Problem:
+    schedule: Schedule
+    group: gl.tensor  # query heads for each key head
+    n_q: gl.tensor
+    n_k: gl.tensor
+    diagonal: gl.tensor  # query i sees the keys up to i + diagonal
+    unit: gl.tensor
+    plan: gl.constexpr
+
+    @gluon.jit
+    def keys_seen(self, i):
+        """By query `i`."""
+        return gl.minimum(gl.maximum(i + self.diagonal + 1, 0), self.n_k)
+
+    @gluon.jit
+    def steps(self, i, rows):
+        """How many key tiles serve this many queries, from `i` on. At least one."""
+        seen = gl.where(i < self.n_q, self.keys_seen(gl.minimum(i + rows, self.n_q) - 1), 0)
+        return gl.cdiv(gl.maximum(seen, 1), self.plan.block_k)
+
+    @gluon.jit
+    def tile(self, r, wanted):
+        """Round `r`'s `(batch, head, first query, steps)`. With no steps, it is left out."""
+        batch, head, rank = self.schedule.tile(r)
+        i = (self.schedule.tiles - 1 - rank) * self.plan.block_q
+        left_out = (rank < 0) | ((wanted & doubts.bit(r)) == 0)
+        return batch, head, i, gl.where(left_out, 0, self.steps(i, self.plan.block_q))
+
+    @gluon.jit
+    def rounds(self, wanted):
+        return gl.where(wanted == 0, 0, self.schedule.rounds())
+
+    @gluon.jit
+    def hide(self, s, i, j):
+        seen = self.keys_seen(i + row_numbers(s)) - j
+        return gl.where(left_of(s, seen), s, float("-inf"))
+
+
+@record
+class Shared:
+    q: Ring  # each warp group has slots of its own
+    k: Ring
+    v: Ring
+    o: gl.shared_memory_descriptor  # a buffer for each warp group
+    turns: gl.shared_memory_descriptor  # a barrier for each: its turn at the tensor cores
+    board: Ring
+
+
+@gluon.jit
+def loader(problem, shared, Q, K, V):
+    """One warp, which only gives orders to the copy engine."""
+    plan: gl.constexpr = problem.plan
+    n, done, wanted = 0, 0, doubts.ALL  # key tiles so far, query tiles so far, rounds to do
+    for attempt in gl.static_range(2):
+        if attempt == 1:
+            wanted = doubts.pooled(shared.board)
+        for r in range(problem.rounds(wanted)):
+            batch, head, i, steps = problem.tile(r, wanted)
+            if steps > 0:
+                for g in range(plan.groups):
+                    shared.q.fetch(done * plan.groups + g, Q, [batch, head, i + 64 * g, 0])
+                key_head = head // problem.group
+                for t in range(steps):
+                    shared.k.fetch(n + t, K, [batch, key_head, t * plan.block_k, 0])
+                    shared.v.fetch(n + t, V, [batch, key_head, t * plan.block_k, 0])
+                n, done = n + steps, done + 1
+
+
+@gluon.jit
+def step(
+    problem, shared, q, state, i, n, t, turn,
+    g: gl.constexpr, edge: gl.constexpr, form: gl.constexpr,
+):  # fmt: skip
+    """Lesson 04's step, skewed: it makes tile `t`'s scores, and adds tile `t - 1`'s values.
+
+    Neither product needs the other, so the second can run during the softmax of the first.
+    """
+    plan: gl.constexpr = problem.plan
+    acc, p, alpha, m, l = state
+    k, left = shared.k.wait(n + t), operand(p, q.dtype, acc)
+    if plan.turns:
+        mbarrier.wait(shared.turns.index(g), (turn + t) & 1)
+    s_soon = product(q, k.permute((1, 0)))
+    acc_soon = mma(left, shared.v.tile(n + t - 1), softmax.rescale(acc, alpha, form), is_async=True)
+    if plan.turns:
+        mbarrier.arrive(shared.turns.index((g + 1) % plan.groups))
+
+    s = mma_wait(1 if plan.overlap else 0, deps=[s_soon])  # how many products may still be running
+    shared.k.release(n + t)
+    if edge:
+        s = problem.hide(s, i, t * plan.block_k)
+    p, alpha, m, l = softmax.absorb(s, alpha, m, l, problem.unit, form)
+
+    # For the next step. It stands here because the assembler moves nothing past it, and would
+    # otherwise lift the wait below above the softmax, which undoes the overlap.
+    shared.v.wait(n + t)
+    acc, left, p = mma_wait(0, deps=[acc_soon, left, p])
+    shared.v.release(n + t - 1)
+    return acc, p, alpha, m, l
+
+
+@gluon.jit
+def attend(problem, shared, q, i, n, steps, turn, g: gl.constexpr, form: gl.constexpr):
+    """`(o, lse, in_range)` for the 64 queries from `i`, starting at the rings' tile `n`."""
+    whole = problem.keys_seen(i) // problem.plan.block_k  # tiles that need no mask
+    s = mma_wait(0, deps=[product(q, shared.k.wait(n).permute((1, 0)))])
+    shared.k.release(n)
+    if whole == 0:
+        s = problem.hide(s, i, 0)
+    p, alpha, m, l = softmax.start(s, problem.unit, form)
+    state = accumulator(64, q.shape[1]), p, alpha, m, l
+    shared.v.wait(n)
+
+    if form == softmax.CAREFUL:  # seldom run, so it makes do with one loop, and compiles sooner
+        whole = 1
+    else:
+        whole = gl.minimum(gl.maximum(whole, 1), steps)
+        for t in range(1, whole):
+            state = step(problem, shared, q, state, i, n, t, turn, g, False, form)
+    for t in range(whole, steps):
+        state = step(problem, shared, q, state, i, n, t, turn, g, True, form)
+
+    acc, p, alpha, m, l = state
+    left, last = operand(p, q.dtype, acc), n + steps - 1
+    acc_soon = mma(left, shared.v.tile(last), softmax.rescale(acc, alpha, form), is_async=True)
+    acc, left = mma_wait(0, deps=[acc_soon, left])
+    shared.v.release(last)
+    return softmax.finish(acc, m, l, problem.unit, form)
+
+
+@gluon.jit
+def computer(problem, shared, O, LSE, g: gl.constexpr):
+    """Warp group `g`: four warps, which the tensor cores treat as one."""
+    plan: gl.constexpr = problem.plan
+    n, done, wanted = 0, 0, doubts.ALL
+    rows = row_numbers(accumulator(64, plan.block_k))
+    doubted = gl.zeros_like(rows)
+    quick: gl.constexpr = softmax.HOPEFUL if plan.hopeful else softmax.RUNNING
+    for attempt in gl.static_range(2):
+        if attempt == 1:
+            doubts.post(shared.board, g, doubted)
+            wanted = doubts.pooled(shared.board)
+            if wanted != 0:
+                await_copies_out()  # or a first attempt could land on top of the second
+        for r in range(problem.rounds(wanted)):
+            batch, head, i, steps = problem.tile(r, wanted)
+            if steps > 0:
+                i += 64 * g
+                # Under a causal mask the first groups need fewer tiles, but none may miss a turn.
+                own = steps if plan.turns else problem.steps(i, 64)
+                turn = n - done - (g != 0)  # a tile's first step takes none, and group 0 starts
+                q = shared.q.wait(done * plan.groups + g)
+                o, lse, in_range = attend(
+                    problem, shared, q, i, n, own, turn, g, softmax.CAREFUL if attempt else quick
+                )
+                shared.q.release(done * plan.groups + g)
+                for t in range(own, steps):
+                    shared.k.skip(n + t)
+                    shared.v.skip(n + t)
+                n, done = n + steps, done + 1
+
+                doubted |= gl.where(in_range, 0, doubts.bit(r))
+                head_start = (batch * problem.schedule.heads + head).to(gl.int64) * problem.n_q
+                gl.store(LSE + head_start + i + rows, lse, mask=i + rows < problem.n_q)
+                send(o, shared.o.index(g), O, [batch, head, i, 0])
+    tma.store_wait(0)  # shared memory must outlive the last copy
+
+
+@gluon.jit(
+    do_not_specialize=("jobs", "heads", "tiles", "paired", "group", "n_q", "n_k", "diagonal")
+)
+def forward_kernel(
+    Q, K, V, O, LSE, unit, jobs, heads, tiles, paired, group, n_q, n_k, diagonal,
+    plan: gl.constexpr,
+):  # fmt: skip
+    problem = Problem(Schedule(jobs, heads, tiles, paired), group, n_q, n_k, diagonal, unit, plan)
+    shared = Shared(
+        ring_of(buffers(Q, 2 * plan.groups), writers=1, readers=1),
+        ring_of(buffers(K, plan.stages), writers=1, readers=plan.groups),
+        ring_of(buffers(V, plan.stages), writers=1, readers=plan.groups),
+        buffers(O, plan.groups),
+        barriers(plan.groups, 1),
+        doubts.noticeboard(plan.groups),
+    )
+    # Each role after the first says how many warps it takes, and how many registers for a thread.
+    if plan.groups == 2:
+        gl.warp_specialize([
+            (computer, (problem, shared, O, LSE, gl.constexpr(0))),
+            (computer, (problem, shared, O, LSE, gl.constexpr(1))),
+            (loader, (problem, shared, Q, K, V)),
+        ], [4, 1], [240, 24])  # fmt: skip
+    else:
+        gl.warp_specialize([
+            (computer, (problem, shared, O, LSE, gl.constexpr(0))),
+            (computer, (problem, shared, O, LSE, gl.constexpr(1))),
+            (computer, (problem, shared, O, LSE, gl.constexpr(2))),
+            (computer, (problem, shared, O, LSE, gl.constexpr(3))),
+            (loader, (problem, shared, Q, K, V)),
+        ], [4, 4, 4, 1], [112, 112, 112, 32])  # fmt: skip

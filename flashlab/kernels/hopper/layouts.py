@@ -1,0 +1,67 @@
+"""Which thread of a warp group holds which entry of a tile. In Gluon, every tensor says."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+
+
+@gluon.constexpr_function
+def product_layout(columns: int) -> Any:
+    """How the tensor cores leave a product: each warp has 16 rows, and 4 threads share a row."""
+    return gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+
+
+@gluon.jit
+def accumulator(rows: gl.constexpr, columns: gl.constexpr):
+    return gl.zeros([rows, columns], gl.float32, product_layout(columns))
+
+
+@gluon.jit
+def product(a, b):
+    """Start `a @ b` on the tensor cores. `warpgroup_mma_wait` turns what this returns into it."""
+    return warpgroup_mma(a, b, accumulator(a.shape[0], b.shape[1]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def operand(x, dtype: gl.constexpr, acc):
+    """`x` as the left side of a product that adds to `acc`. It stays in the same registers."""
+    return gl.convert_layout(x.to(dtype), gl.DotOperandLayout(0, acc.type.layout, k_width=2))
+
+
+@gluon.jit
+def by_row(column, x):
+    """A number for each row of `x`, ready to broadcast against it."""
+    return gl.convert_layout(column, gl.SliceLayout(1, x.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def row_numbers(x):
+    return gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout))
+
+
+@gluon.jit
+def left_of(x, limit):
+    """Whether each entry's column is below its row's `limit`."""
+    columns = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+    # Two bits of a column say which thread holds it. The rest are constants, and take no registers.
+    return (columns & ~6) < limit[:, None] - (columns & 6)
+
+
+@gluon.jit
+def thread_sums(x):
+    """`(rows, 4)`: each thread's share of each row's sum, which takes no word between threads."""
+    return gl.sum(gl.sum(x.reshape([x.shape[0], x.shape[1] // 8, 4, 2]), 1), 2)
+
+
+@gluon.jit
+def as_held(x):
+    """A 64 by 64 product, flat in the order that its threads hold it, and each entry's place.
+
+    Nothing moves. Stored in this order, a warp writes 512 bytes in a row with each instruction.
+    """
+    # (warp, half of its rows, row, eighth of the columns, thread, column)
+    x = x.reshape([4, 2, 8, 8, 4, 2]).permute(3, 0, 2, 4, 1, 5).reshape([64 * 64])
+    flat: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
+    return gl.convert_layout(x, flat, assert_trivial=True), gl.arange(0, 64 * 64, flat)

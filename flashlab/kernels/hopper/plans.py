@@ -1,0 +1,57 @@
+"""The choices that the host makes for the kernels. Nothing here needs Triton."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+
+@dataclass(frozen=True)
+class ForwardPlan:
+    groups: int = 2  # computing warp groups, 2 or 4
+    block_k: int = 128
+    stages: int = 2  # slots in the rings of keys and of values
+    persistent: bool = True  # one program for each multiprocessor, and not for each tile
+    hopeful: bool = True  # see softmax.py
+    overlap: bool = True  # a warp group does its softmax while its last product runs
+    turns: bool = True  # the warp groups take the tensor cores in a fixed order
+
+    @property
+    def block_q(self) -> int:
+        return 64 * self.groups
+
+
+TWO_GROUPS = {64: ForwardPlan(stages=4), 128: ForwardPlan()}
+# At width 64 the exponentials take as long as the products, and two warp groups cannot keep both
+# units busy. Four can, with smaller tiles to fit their registers, and need no arranging.
+FOUR_GROUPS = ForwardPlan(groups=4, block_k=64, stages=8, overlap=False, turns=False)
+
+
+def choose(
+    width: int, dtype: torch.dtype, heads: int, n_q: int, causal: bool, multiprocessors: int
+) -> ForwardPlan:
+    """The fastest plan that was measured. `heads` counts those of the whole batch."""
+    # Tiles of 256 queries must be many enough to share out evenly, and long enough to pay.
+    many = heads * n_q >= 3 * multiprocessors * FOUR_GROUPS.block_q
+    four = width == 64 and many and n_q > (1024 if causal else 128)
+    plan = FOUR_GROUPS if four else TWO_GROUPS[width]
+    return plan if dtype == torch.bfloat16 else replace(plan, hopeful=False)
+
+
+def rungs(width: int, causal: bool) -> dict[str, ForwardPlan]:
+    """The upper half of lesson 15's ladder. Each rung turns on one more switch."""
+    plan = replace(TWO_GROUPS[width], persistent=False, hopeful=False, overlap=False, turns=False)
+    ladder = {"a loader warp": plan}
+    ladder["persistent"] = plan = replace(plan, persistent=True)
+    ladder["no rescaling"] = plan = replace(plan, hopeful=True)
+    ladder["overlap"] = plan = replace(plan, overlap=True)
+    ladder["taking turns"] = replace(plan, turns=True)
+    return ladder | ({"four warp groups": FOUR_GROUPS} if width == 64 and not causal else {})
+
+
+def copies(group: int, tiles: int, causal: bool, multiprocessors: int) -> int:
+    """Among how many programs the backward pass shares the query heads that use one key head.
+
+    One is best, since it sums dK and dV in registers, unless that leaves multiprocessors idle.
+    """
+    enough = 0.9 * multiprocessors * (2 if causal else 1)  # causal tiles go in pairs
+    return next((n for n in range(1, group) if group % n == 0 and n * tiles >= enough), group)

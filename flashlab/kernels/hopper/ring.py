@@ -1,0 +1,131 @@
+"""A ring of tiles in shared memory, and the barrier protocol that every role follows.
+
+A barrier counts arrivals. When it has all that it expects, it flips its *phase*, one bit, and
+starts again. `mbarrier.wait(barrier, phase)` returns once the phase of that parity is over.
+
+Each slot of a ring has two barriers. The writer and the readers never talk otherwise: each counts
+the tiles for itself, and tile `n` lies in slot `n % stages`, on lap `n // stages`.
+
+    writer                                   each reader
+    claim(n):    wait until `empty`          wait(n):     wait until `full`
+    publish(n):  arrive at `full`            release(n):  arrive at `empty`
+
+On the first lap there is nothing to wait for, and the writer asks for the phase *before* the
+first, which a new barrier counts as over. One bit is enough because nobody can get a whole lap
+ahead. When the writer is the copy engine, `full` also counts the bytes as they land.
+
+Matrix products read shared memory after the instruction has been issued. So a reader releases a
+tile only once it has waited for the last product that reads it.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+from flashlab.kernels.hopper.compat import copy_in, copy_out, record, sync_warps
+
+
+@gluon.jit
+def barriers(n: gl.constexpr, arrivals: gl.constexpr):
+    made = gl.allocate_shared_memory(gl.int64, [n, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(n):
+        mbarrier.init(made.index(i), count=arrivals)
+    return made
+
+
+@gluon.jit
+def arrive(barrier):
+    """One thread arrives for the whole role, so the role's other warps must have got here."""
+    sync_warps()
+    mbarrier.arrive(barrier)
+
+
+@record
+class Ring:
+    slots: gl.shared_memory_descriptor  # (stages, ...)
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
+    stages: gl.constexpr
+
+    @gluon.jit
+    def slot(self, n):
+        return (n.to(gl.uint32) % self.stages).to(gl.int32)
+
+    @gluon.jit
+    def phase(self, n):
+        return (n.to(gl.uint32) // self.stages % 2).to(gl.int32)
+
+    @gluon.jit
+    def tile(self, n):
+        """Tile `n` as a matrix, with no waiting."""
+        return matrix(self.slots.index(self.slot(n)))
+
+    @gluon.jit
+    def claim(self, n):
+        mbarrier.wait(self.empty.index(self.slot(n)), self.phase(n) ^ 1)
+
+    @gluon.jit
+    def publish(self, n):
+        fence_async_shared()  # the tensor cores see ordinary stores only after this
+        arrive(self.full.index(self.slot(n)))
+
+    @gluon.jit
+    def fetch(self, n, source, at):
+        """Claim tile `n`, and have the copy engine write it and publish it."""
+        self.claim(n)
+        full = self.full.index(self.slot(n))
+        mbarrier.expect(full, source.block_type.nbytes)
+        copy_in(source, at, full, self.slots.index(self.slot(n)))
+
+    @gluon.jit
+    def wait(self, n):
+        mbarrier.wait(self.full.index(self.slot(n)), self.phase(n))
+        return self.tile(n)
+
+    @gluon.jit
+    def release(self, n):
+        arrive(self.empty.index(self.slot(n)))
+
+    @gluon.jit
+    def skip(self, n):
+        """A reader with no use for a tile still waits for it, or it could get a lap ahead."""
+        self.wait(n)
+        self.release(n)
+
+    @gluon.jit
+    def beside(self, source):
+        """A ring of other tiles that come and go with these, on the same barriers."""
+        return Ring(buffers(source, self.stages), self.full, self.empty, self.stages)
+
+
+@gluon.jit
+def ring_of(slots, writers: gl.constexpr, readers: gl.constexpr):
+    stages: gl.constexpr = slots.shape[0]
+    return Ring(slots, barriers(stages, writers), barriers(stages, readers), stages)
+
+
+@gluon.jit
+def buffers(source, n: gl.constexpr):
+    """Room for `n` of a descriptor's tiles."""
+    shape: gl.constexpr = [n] + source.block_type.shape  # noqa: RUF005  (Triton 3.6 has no *)
+    return gl.allocate_shared_memory(source.dtype, shape, source.layout)
+
+
+@gluon.jit
+def send(x, buffer, target, at):
+    """Write `x` to global memory by way of `buffer`, and do not wait for it to get there."""
+    tma.store_wait(0)  # for the last tile to leave the buffer
+    sync_warps()
+    matrix(buffer).store(x.to(target.dtype))
+    fence_async_shared()
+    sync_warps()
+    copy_out(target, at, buffer)
+
+
+@gluon.jit
+def matrix(tile):
+    """A tile of one head is `(1, 1, rows, width)` to the copy engine."""
+    if len(tile.shape) == 4:
+        return tile.reshape([tile.shape[2], tile.shape[3]])
+    else:
+        return tile

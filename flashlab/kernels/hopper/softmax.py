@@ -1,0 +1,67 @@
+"""Online softmax on one tile of scores, in base 2. `unit` turns a product into a power of 2.
+
+The maximum `m` cancels out of the result. It is there only to keep the exponentials in range, and
+at these speeds the instructions spent on it count. So there are three forms:
+
+    HOPEFUL   `m` is the first tile's maximum, and stays. Nothing is ever rescaled. Weights may be
+              far above 1, which bfloat16 holds as exactly as any other number; float16 does not.
+    RUNNING   `m` is the running maximum, as in every lesson.
+    CAREFUL   the same, but `m` is subtracted before scaling. That takes two instructions where the
+              others take one, and makes the largest exponent exactly 0 however large the scores.
+
+The first two can leave the range of a float. `in_range` says afterwards whether they did.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from flashlab.kernels.hopper.layouts import by_row, thread_sums
+
+HOPEFUL, RUNNING, CAREFUL = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
+BLIND = gl.constexpr(-3e38)  # `m` for a row that has seen no key: -inf - -inf would be NaN
+LN_2 = gl.constexpr(0.6931471805599453)
+
+
+@gluon.jit
+def largest(s, unit, form: gl.constexpr):
+    return gl.max(s, 1) if form == CAREFUL else gl.max(s, 1) * unit
+
+
+@gluon.jit
+def weights(s, m, unit, form: gl.constexpr):
+    return gl.exp2((s - m[:, None]) * unit if form == CAREFUL else s * unit - m[:, None])
+
+
+@gluon.jit
+def start(s, unit, form: gl.constexpr):
+    """`(p, alpha, m, l)` for the first tile. `l` stays split among the threads until the end."""
+    m = gl.maximum(largest(s, unit, form), BLIND)
+    p = weights(s, m, unit, form)
+    return p, gl.full_like(m, 1.0), m, thread_sums(p)
+
+
+@gluon.jit
+def absorb(s, alpha, m, l, unit, form: gl.constexpr):
+    """`(p, alpha, m, l)` after one more tile."""
+    if form != HOPEFUL:
+        m_new = gl.maximum(m, largest(s, unit, form))
+        alpha = gl.exp2((m - m_new) * unit if form == CAREFUL else m - m_new)
+        m, l = m_new, l * by_row(alpha, l)
+    p = weights(s, m, unit, form)
+    return p, alpha, m, l + thread_sums(p)
+
+
+@gluon.jit
+def rescale(acc, alpha, form: gl.constexpr):
+    return acc if form == HOPEFUL else acc * by_row(alpha, acc)
+
+
+@gluon.jit
+def finish(acc, m, l, unit, form: gl.constexpr):
+    """`(o, lse, in_range)`. A row that saw no key has `l` 0, and gets `o` 0 and `lse` -inf."""
+    l = gl.convert_layout(gl.sum(l, 1), m.type.layout)
+    size = l + gl.convert_layout(gl.sum(gl.abs(acc), 1), m.type.layout)
+    # The key that set `m` weighs 1, unless rounding went badly wrong. NaN fails both tests.
+    in_range = (size < 1e36) & ((l > 0.5) | (m == BLIND))
+    lse = ((m * unit if form == CAREFUL else m) + gl.log2(l)) * LN_2
+    return acc * by_row(1 / gl.where(l == 0, 1.0, l), acc), lse, in_range

@@ -1,0 +1,225 @@
+"""The Hopper backend on shapes that fill the card, and how "auto" comes to use it or not."""
+
+import random
+import warnings
+
+import pytest
+import torch
+
+from flashlab import explain, flash_attention
+from flashlab.attention import backends, hopper
+from flashlab.kernels import runtime
+from flashlab.kernels.hopper import plans
+from flashlab.measure.verify import Reference
+from flashlab.options import Options
+from tests.attention.harness import HOPPER, LAYOUTS, qkv, randn, verify
+
+HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+# Width and heads, for each plan of the forward kernel at 1,100 queries.
+PLANS = pytest.mark.parametrize(("width", "heads"), [(128, 40), (64, 40), (64, 100)])
+
+
+def on_hopper(test):
+    return pytest.mark.gpu(pytest.mark.hopper(pytest.mark.triton(test)))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"mask": torch.ones(1)}, "no mask"),
+        ({"left": 0}, "no window with a left side"),
+        ({"slopes": torch.ones(1)}, "no ALiBi"),
+        ({"softcap": 5.0}, "no softcap"),
+        ({"dropout_p": 0.1}, "no dropout"),
+        ({"starts_q": torch.ones(1)}, "no packed sequences"),
+    ],
+)
+def test_options_that_it_does_not_take(change, reason):
+    x = torch.zeros(1, 1, 4, 128, dtype=torch.float16)
+    assert hopper.unfit(x, x, Options(right=3, deterministic=True, heads_inside=True)) is None
+    assert reason in hopper.unfit(x, x, Options(**change))
+
+
+def test_tensors_that_it_does_not_take():
+    x = torch.zeros(1, 1, 4, 129, dtype=torch.bfloat16)
+    assert "129 wide" in hopper.unfit(x[..., :8], x, Options())
+    assert "torch.float32" in hopper.unfit(x.float(), x.float(), Options())
+
+
+@pytest.mark.triton
+def test_by_name_on_a_cpu_it_says_why_not():
+    x = torch.zeros(4, 64, dtype=torch.float16)
+    with pytest.raises(ValueError, match=r'"hopper" cannot serve.*q is on cpu.*no interpreter'):
+        flash_attention(x, x, x, backend="hopper")
+
+
+@pytest.fixture
+def broken(monkeypatch):
+    """Makes a pass raise, where the other one is the portable kernels'. It needs no GPU."""
+    real, errors, calls = hopper._launcher, {}, []
+
+    def launcher(module, name):
+        if module == "hopper.passes":
+            calls.append(name)
+            if name in errors:
+                raise errors[name]
+        return real(f"portable.{name}", name)
+
+    monkeypatch.setattr(hopper, "_launcher", launcher)
+    monkeypatch.setattr(hopper, "_failure", None)
+    monkeypatch.setattr(hopper, "obstacle", lambda *args: hopper._failure)
+    if runtime.mode() is not runtime.Mode.GPU:
+        choice = lambda *args: ("triton" if hopper._failure else "hopper", hopper._failure)  # noqa: E731
+        monkeypatch.setattr(backends, "_fastest", choice)
+    return errors, calls
+
+
+def both_passes(**options):
+    leaves = [x.requires_grad_() for x in qkv(17, 513, 64, dtype=torch.float16)]
+    o = flash_attention(*leaves, **options)
+    dq, dk, dv = torch.autograd.grad(o, leaves, o.detach())
+    Reference(*leaves, o.detach()).check(o=o, dq=dq, dk=dk, dv=dv)
+    return explain(*leaves, **options)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_where_gluon_has_changed_auto_warns_once_and_is_right(broken, direction):
+    errors, calls = broken
+    errors[direction] = AttributeError("module 'tma' has no attribute 'async_load'")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        said = [both_passes() for _ in range(2)][-1]
+    (message,) = (str(w.message) for w in caught if "portable kernels" in str(w.message))
+    assert "do not compile with Triton 3." in message
+    assert (said.backend, calls.count(direction)) == ("triton", 1)
+    assert "async_load" in said.reason
+
+
+@pytest.mark.triton
+def test_where_gluon_has_changed_asking_by_name_is_an_error(broken):
+    broken[0]["forward"] = ImportError("no gluon")
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r'"hopper" cannot serve.*do not compile.*no gluon'):
+            both_passes(backend="hopper")
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("full"), RuntimeError("Triton Error [CUDA]: launch failed")]
+)
+def test_the_cards_errors_are_not_taken_for_gluons(broken, error):
+    broken[0]["forward"] = error
+    with pytest.raises(type(error)) as caught:
+        both_passes()
+    assert caught.value is error
+    assert hopper._failure is None
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("flag", ["argument", "global", "neither"])
+def test_determinism_takes_the_portable_backward(broken, flag):
+    torch.use_deterministic_algorithms(flag == "global", warn_only=True)
+    try:
+        both_passes(deterministic=flag == "argument")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert broken[1] == (["forward", "backward"] if flag == "neither" else ["forward"])
+
+
+@on_hopper
+def test_what_auto_takes():
+    def taken(n_q, n_k, **options):
+        return explain(*qkv(n_q, n_k, 64), **options).backend
+
+    assert taken(1000, 1000) == taken(17, 129, causal=True) == "hopper"
+    assert taken(1, 1000) == taken(1000, 128) == taken(1000, 1000, softcap=5) == "triton"
+
+
+@on_hopper
+@HALVES
+@PLANS
+@pytest.mark.parametrize("causal", [False, True])
+def test_more_tiles_than_multiprocessors(width, heads, dtype, causal):
+    four = plans.choose(width, dtype, heads, 1100, causal, 132).groups == 4
+    assert four == (heads == 100)
+    q, k, v = qkv(1100, 900, width, lead=(2, heads // 2), lead_k=(2, 10), dtype=dtype)
+    verify(HOPPER, *map(LAYOUTS["heads_transposed"], (q, k, v)), causal=causal)
+
+
+@on_hopper
+@HALVES
+@PLANS
+@pytest.mark.parametrize("lead", [20, 60, 75, 85, 100, 3e4])
+def test_a_late_key_that_outweighs_the_first_tile(width, heads, dtype, lead):
+    """By a factor that float32 can only just hold, or cannot. Each head is held to its own size."""
+    q, k, v = qkv(1100, 700, width, lead=(1, heads), dtype=dtype)
+    q[..., 0], k[..., 0] = 0, 0
+    q[:, ::7, 300:310, 0], k[:, :, 650, 0] = width**0.5, lead
+    o, lse = flash_attention(q, k, v, return_lse=True, backend="hopper")
+    for h in range(heads):
+        Reference(q[0, h], k[0, h], v[0, h]).check(o=o[0, h], lse=lse[0, h])
+    assert (o[:, ::7, 300:310] - v[:, ::7, None, 650]).abs().max() < 0.05
+
+
+@on_hopper
+def test_second_attempts_when_a_program_has_more_rounds_than_bits():
+    q, k, v = qkv(200, 200, 128, lead=(50, 50))
+    k[::3, ::11, 150] *= 300
+    o = flash_attention(q, k, v, causal=True, backend="hopper")
+    for b in range(50):
+        Reference(q[b], k[b], v[b], causal=True).check(o=o[b])
+
+
+@on_hopper
+@pytest.mark.parametrize("right", [0, 5, 200, 2**40])
+def test_a_window_with_only_a_right_side(right):
+    verify(HOPPER, *qkv(300, 500, 64), window=(None, right))
+
+
+@on_hopper
+@pytest.mark.parametrize("layout", ["heads_transposed", "fused_qkv"])
+def test_inputs_are_not_copied(layout):
+    q, k, v = map(LAYOUTS[layout], qkv(1000, 1000, 128, lead=(4, 8)))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results = HOPPER.run(q, k, v, q, None)
+    returned = sum(x.nbytes for x in results.values())
+    sums = 2 * q.nbytes  # dQ in float32
+    assert torch.cuda.max_memory_allocated() - before < returned + sums + q.nbytes / 2
+
+
+@on_hopper
+@pytest.mark.parametrize("width", [64, 128])
+def test_deterministic_gives_the_same_bits(width):
+    q, k, v = qkv(2000, 2000, width, lead=(2, 8))
+    first, *others = (HOPPER.run(q, k, v, q, None, deterministic=True) for _ in range(5))
+    assert all(torch.equal(first[name], other[name]) for other in others for name in first)
+
+
+@on_hopper
+@HALVES
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_thousand_random_calls(seed, width, dtype):
+    """50 in each case. A wrong barrier shows as a hang, or as bits that vary."""
+    draw = random.Random(f"{seed} {width} {dtype}")
+
+    def length():
+        near_an_edge = 64 * draw.randint(1, 20) + draw.randint(-1, 1)
+        return draw.choice([near_an_edge, draw.randint(1, 200), draw.randint(1, 1500)])
+
+    for call in range(50):
+        batch, key_heads, group = draw.randint(1, 4), draw.randint(1, 9), draw.choice([1, 1, 2, 6])
+        n_q = length()
+        n_k, causal = draw.choice([n_q, length()]), draw.random() < 0.5
+        leads = {"lead": (batch, key_heads * group), "lead_k": (batch, key_heads)}
+        q, k, v = qkv(n_q, n_k, width, **leads, dtype=dtype, seed=call)
+        if draw.random() < 0.2:
+            k[-1, :, draw.randrange(n_k)] *= 100
+        if draw.random() < 0.5:
+            q, k, v = map(LAYOUTS["heads_transposed"], (q, k, v))
+        do = randn(*q.shape, dtype=dtype)
+        first = verify(HOPPER, q, k, v, do, causal=causal)
+        again = HOPPER.run(q, k, v, do, None, causal=causal)
+        assert all(torch.equal(first[name], again[name]) for name in ("o", "lse", "dk", "dv"))

@@ -1,0 +1,90 @@
+"""The Hopper kernels as far as a machine with no GPU can go: compiled, and their plans checked."""
+
+import itertools
+
+import pytest
+import torch
+
+from flashlab.kernels import runtime
+from flashlab.kernels.compile import compile_for
+from flashlab.kernels.hopper import plans
+from flashlab.options import Options, Saved
+
+FORWARD = {
+    f"{width}-{name}": (width, plan, torch.bfloat16)
+    for width in (64, 128)
+    for name, plan in plans.rungs(width, causal=False).items()
+} | {
+    f"{width}-float16-{heads}": (width, plan, torch.float16)
+    for width, heads in ((64, 1), (64, 1000), (128, 1))
+    for plan in [plans.choose(width, torch.float16, heads, 4096, False, 132)]
+}
+QUICK = "128-taking turns"
+
+
+def forward(width, plan, dtype):
+    from flashlab.kernels.hopper import passes
+
+    q = torch.zeros(1, 2, 300, width, dtype=dtype)
+    passes.forward(q, q, q, Options(right=0), plan)
+
+
+def backward(width, dtype, with_dlse):
+    from flashlab.kernels.hopper import passes
+
+    q, lse = torch.zeros(1, 2, 300, width, dtype=dtype), torch.zeros(1, 2, 300)
+    k = q[:, :1]
+    passes.backward(q, k, k, Saved(q, lse, None), q, lse if with_dlse else None, Options(right=0))
+
+
+def holds(kernel):
+    """It fits the card, and uses the copy engine and asynchronous products as it was written to."""
+    assert kernel.shared_memory <= runtime.SHARED_MEMORY[90]
+    assert kernel.registers * kernel.num_warps * 32 <= 65536
+    assert all(name in kernel.ptx for name in ("cp.async.bulk.tensor", "wgmma", "setmaxnreg"))
+    # Where the assembler cannot keep products in flight, it quietly waits after each instruction.
+    code = "\n".join(kernel.instructions())
+    assert 0 < code.count("WARPGROUP.DEPBAR") < code.count("HGMMA") / 3
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n == QUICK else [pytest.mark.slow]) for n in FORWARD]
+)
+def test_the_forward_kernel_compiles(name):
+    (kernel,) = compile_for(90, forward, *FORWARD[name])
+    holds(kernel)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("width", "dtype", "with_dlse"),
+    [
+        (128, torch.bfloat16, False),
+        pytest.param(128, torch.float16, True, marks=pytest.mark.slow),
+        pytest.param(64, torch.bfloat16, True, marks=pytest.mark.slow),
+        pytest.param(64, torch.float16, False, marks=pytest.mark.slow),
+    ],
+)
+def test_the_backward_kernels_compile(width, dtype, with_dlse):
+    _, kernel, _ = compile_for(90, backward, width, dtype, with_dlse)
+    holds(kernel)
+
+
+@pytest.mark.parametrize(("width", "causal"), list(itertools.product((64, 128), (False, True))))
+def test_the_ladder_ends_at_the_plan_in_use(width, causal):
+    top = list(plans.rungs(width, causal).values())[-1]
+    assert top == plans.choose(width, torch.bfloat16, 128, 1024, causal, 132)
+
+
+def test_float16_always_keeps_a_running_maximum():
+    cases = itertools.product((64, 128), (1, 1000), (1, 4096), (False, True))
+    assert not any(plans.choose(w, torch.float16, h, n, c, 132).hopeful for w, h, n, c in cases)
+
+
+@pytest.mark.parametrize(
+    ("group", "tiles", "causal", "copies"),
+    [(1, 1, True, 1), (8, 500, True, 1), (4, 128, False, 1), (4, 128, True, 2), (6, 30, False, 6)],
+)
+def test_grouped_heads_are_split_only_to_fill_the_card(group, tiles, causal, copies):
+    assert plans.copies(group, tiles, causal, 132) == copies
