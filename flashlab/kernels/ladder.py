@@ -12,7 +12,7 @@ from flashlab.kernels.basic.tiles import load_tile, store_tile, visible
 from flashlab.kernels.portable import memory
 from flashlab.kernels.portable.launch import launch
 from flashlab.kernels.portable.scores import LOG2_E
-from flashlab.kernels.portable.table import HOPPER, Tiles
+from flashlab.kernels.portable.table import Tiles
 
 
 class Rung(NamedTuple):
@@ -25,13 +25,14 @@ class Rung(NamedTuple):
     tiles: Tiles = Tiles(64, 64, num_warps=4, num_stages=3)
 
 
-def rungs(width: int) -> dict[str, Rung]:
+def rungs() -> dict[str, Rung]:
     """Each rung is the one before it, with one change."""
     changes: dict[str, dict] = {
         "base 2": {"base_2": True},
         "masks on edges only": {"edges": True},
         "copy engine": {"copy_engine": True},
-        "larger tiles": {"tiles": HOPPER[2, 64 if width <= 64 else 128].forward},
+        # The Gluon kernel's size: two warp groups, with 64 queries each.
+        "larger tiles": {"tiles": Tiles(128, 128, num_warps=8, num_stages=3)},
         "longest first": {"longest_first": True},
     }
     rung = Rung()

@@ -34,7 +34,7 @@ def problem(n_q, n_k, lead=(1, 1), width=16):
 def test_every_rung_is_attention(ladder, n_q, n_k, causal):
     q, k, v = problem(n_q, n_k)
     reference = Reference(q, k, v, causal=causal)
-    for rung in ladder.rungs(16).values():
+    for rung in ladder.rungs().values():
         o, lse = ladder.ladder_forward(q, k, v, causal, rung)
         reference.check(o=o, lse=lse)
 
@@ -42,7 +42,7 @@ def test_every_rung_is_attention(ladder, n_q, n_k, causal):
 def test_heads_in_any_layout_with_large_scores(ladder):
     q, k, v = problem(5, 9, lead=(2, 3))
     q = 100 * q.transpose(1, 2).contiguous().transpose(1, 2)
-    for rung in (ladder.rungs(16)[name] for name in ("base 2", "longest first")):
+    for rung in (ladder.rungs()[name] for name in ("base 2", "longest first")):
         o, lse = ladder.ladder_forward(q, k, v, True, rung)
         Reference(q, k, v, causal=True).check(o=o, lse=lse)
 
@@ -55,9 +55,8 @@ def test_with_no_switch_on_it_is_the_kernel_of_lesson_08(ladder):
     torch.testing.assert_close(ours, triton_forward(*qkv, True))
 
 
-@pytest.mark.parametrize("width", [64, 128])
-def test_each_rung_changes_one_thing(ladder, width):
-    for below, above in itertools.pairwise([ladder.Rung(), *ladder.rungs(width).values()]):
+def test_each_rung_changes_one_thing(ladder):
+    for below, above in itertools.pairwise([ladder.Rung(), *ladder.rungs().values()]):
         assert sum(a != b for a, b in zip(below, above, strict=True)) == 1
 
 
@@ -70,7 +69,7 @@ def climb(width, causal):
     from flashlab.kernels.ladder import ladder_forward, rungs
 
     x = torch.zeros(1, 2, 256, width, dtype=torch.bfloat16)
-    for rung in rungs(width).values():
+    for rung in rungs().values():
         ladder_forward(x, x, x, causal, rung)
 
 
