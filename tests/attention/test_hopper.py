@@ -1,6 +1,8 @@
 """The Hopper backend on shapes that fill the card, and how "auto" comes to use it or not."""
 
 import random
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -154,8 +156,9 @@ def test_more_tiles_than_multiprocessors(width, heads, dtype, causal):
 def test_a_late_key_that_outweighs_the_first_tile(width, heads, dtype, lead):
     """By a factor that float32 can only just hold, or cannot. Each head is held to its own size."""
     q, k, v = qkv(1100, 700, width, lead=(1, heads), dtype=dtype)
-    q[..., 0], k[..., 0] = 0, 0
-    q[:, ::7, 300:310, 0], k[:, :, 650, 0] = width**0.5, lead
+    # In the last column: the tensor cores truncate whatever they add to a huge sum.
+    q[..., -1], k[..., -1] = 0, 0
+    q[:, ::7, 300:310, -1], k[:, :, 650, -1] = width**0.5, lead
     o, lse = flash_attention(q, k, v, return_lse=True, backend="hopper")
     for h in range(heads):
         Reference(q[0, h], k[0, h], v[0, h]).check(o=o[0, h], lse=lse[0, h])
@@ -169,6 +172,31 @@ def test_second_attempts_when_a_program_has_more_rounds_than_bits():
     o = flash_attention(q, k, v, causal=True, backend="hopper")
     for b in range(50):
         Reference(q[b], k[b], v[b], causal=True).check(o=o[b])
+
+
+BUSY = """
+import torch
+a = torch.ones(8192, 8192, device="cuda", dtype=torch.float16)
+print(flush=True)
+while True:
+    (a @ a @ a @ a).sum().item()
+"""
+
+
+@on_hopper
+def test_while_another_process_shares_the_card():
+    """Each switch between the two saves and restores shared memory, barriers and all."""
+    with subprocess.Popen([sys.executable, "-c", BUSY], stdout=subprocess.PIPE) as other:
+        try:
+            other.stdout.readline()
+            for n_q, width, heads in (3, 64, 70_000), (3, 128, 40_000), (130, 64, 20_000):
+                q, k, v = qkv(n_q, 5, width, lead=(1, heads))
+                first = verify(HOPPER, q, k, v, q)
+                for _ in range(10):
+                    again = HOPPER.run(q, k, v, q, None)
+                    assert all(torch.equal(first[name], again[name]) for name in first)
+        finally:
+            other.kill()
 
 
 @on_hopper

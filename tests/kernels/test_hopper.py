@@ -42,6 +42,7 @@ def holds(kernel):
     assert kernel.shared_memory <= runtime.SHARED_MEMORY[90]
     assert kernel.registers * kernel.num_warps * 32 <= 65536
     assert all(name in kernel.ptx for name in ("cp.async.bulk.tensor", "wgmma", "setmaxnreg"))
+    assert kernel.ptx.count("mbarrier.init") == kernel.ptx.count("mbarrier.inval")  # ring.retire
     # Where the assembler cannot keep products in flight, it quietly waits after each instruction.
     code = "\n".join(kernel.instructions())
     assert 0 < code.count("WARPGROUP.DEPBAR") < code.count("HGMMA") / 3

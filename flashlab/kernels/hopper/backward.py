@@ -224,3 +224,6 @@ def backward_kernel(
         (computer, (problem, shared, SUMS, DK, DV, gl.constexpr(1))),
         (loader, (problem, shared, Q, K, V, DO, STATS)),
     ], [4, 1], [240, 24])  # fmt: skip
+    shared.k.close()
+    shared.q.close()
+    shared.ds.close()

@@ -19,7 +19,7 @@ from flashlab.kernels.hopper.layouts import (
     product,
     row_numbers,
 )
-from flashlab.kernels.hopper.ring import Ring, barriers, buffers, ring_of, send
+from flashlab.kernels.hopper.ring import Ring, arrive, barriers, buffers, retire, ring_of, send
 from flashlab.kernels.hopper.schedule import Schedule
 
 
@@ -109,7 +109,7 @@ def step(
     s_soon = product(q, k.permute((1, 0)))
     acc_soon = mma(left, shared.v.tile(n + t - 1), softmax.rescale(acc, alpha, form), is_async=True)
     if plan.turns:
-        mbarrier.arrive(shared.turns.index((g + 1) % plan.groups))
+        arrive(shared.turns.index((g + 1) % plan.groups))
 
     s = mma_wait(1 if plan.overlap else 0, deps=[s_soon])  # how many products may still be running
     shared.k.release(n + t)
@@ -223,3 +223,8 @@ def forward_kernel(
             (computer, (problem, shared, O, LSE, gl.constexpr(3))),
             (loader, (problem, shared, Q, K, V)),
         ], [4, 4, 4, 1], [112, 112, 112, 32])  # fmt: skip
+    shared.q.close()
+    shared.k.close()
+    shared.v.close()
+    shared.board.close()
+    retire(shared.turns)

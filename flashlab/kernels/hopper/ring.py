@@ -34,6 +34,18 @@ def barriers(n: gl.constexpr, arrivals: gl.constexpr):
 
 
 @gluon.jit
+def retire(made):
+    """End some barriers' life, once the roles have finished. Every barrier needs this, used or not.
+
+    Otherwise the compiler gives an unused one's memory to a tile. The card still counts it as a
+    barrier, and writes it back over the tile whenever the GPU switches to another process.
+    """
+    n: gl.constexpr = made.shape[0]
+    for i in gl.static_range(n):
+        mbarrier.invalidate(made.index(i))
+
+
+@gluon.jit
 def arrive(barrier):
     """One thread arrives for the whole role, so the role's other warps must have got here."""
     sync_warps()
@@ -91,6 +103,11 @@ class Ring:
         """A reader with no use for a tile still waits for it, or it could get a lap ahead."""
         self.wait(n)
         self.release(n)
+
+    @gluon.jit
+    def close(self):
+        retire(self.full)
+        retire(self.empty)
 
     @gluon.jit
     def beside(self, source):
