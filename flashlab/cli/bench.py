@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from flashlab import __version__
 from flashlab.measure import bench as benchmark
 from flashlab.measure.report import report
-from flashlab.measure.results import FLASHLAB, LESSON, PEERS, save
+from flashlab.measure.results import FLASHLAB, LESSON, PEERS, PORTABLE, save
 
 
 @click.command()
@@ -36,7 +36,7 @@ def bench(out: str, force: bool, cpu: bool, commit: str | None) -> None:
     """Check and time attention on this machine.
 
     Races flashlab against naive attention and torch's kernels, in a minute on a CPU and a few
-    on a GPU, which also races windows, packed sequences and decoding.
+    on a GPU, which also races windows, packed sequences, decoding and lesson 15's ladder.
     Exits with 1 if one of flashlab's own results is wrong.
     """
     from flashlab.viz.speed import speed  # matplotlib is slow to load
@@ -67,7 +67,7 @@ def bench(out: str, force: bool, cpu: bool, commit: str | None) -> None:
     except OSError as error:
         raise click.ClickException(f"The results could not be written: {error}") from None
     click.echo(f"Wrote {data} and {plot}")
-    ours = [row.status for row in results.rows if row.contender in (FLASHLAB, LESSON)]
+    ours = [row.status for row in results.rows if row.contender in (FLASHLAB, PORTABLE, LESSON)]
     ours += [timing.status for timing in results.timings if timing.contender not in PEERS]
     if {"wrong", "failed"} & set(ours):
         raise click.ClickException("flashlab's own attention was wrong or failed; see above.")

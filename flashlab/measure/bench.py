@@ -10,11 +10,13 @@ from torch import Tensor
 from flashlab.measure import contenders as field
 from flashlab.measure import heat, provenance
 from flashlab.measure.contenders import Contender
+from flashlab.measure.heat import Heat
 from flashlab.measure.meters import CudaMeter, Meter
 from flashlab.measure.racing import (
     BUDGET_MS,
     dropping_out,
     median,
+    on_this_thread,
     out_of_memory,
     require_right,
     running_order,
@@ -29,7 +31,7 @@ from flashlab.measure.results import (
     Status,
     Timing,
 )
-from flashlab.measure.tasks import Heat, Tasks
+from flashlab.measure.tasks import Tasks
 from flashlab.measure.verify import Reference
 
 Progress = Callable[[int, int, str], None]  # steps done, steps in all, what comes next
@@ -86,7 +88,8 @@ def run(
         method=(
             "Outputs and gradients are first checked: all for being finite, and one head against "
             f"float64. Times are medians over {rounds} rounds in rotating order, through the "
-            f"public call, forward with no gradient and backward on its own. {meter.method}"
+            "public call, forward with no gradient, and backward on its own, by autograd on the "
+            f"calling thread. {meter.method}"
         ),
         matmul_tflops=matmul_tflops,
         copy_tb_per_s=copy_tb_per_s,
@@ -148,6 +151,7 @@ class _Race:
                     with (
                         dropping_out(partial(self.out.__setitem__, (contender.name, direction))),
                         contender.context(),
+                        on_this_thread(),
                         torch.set_grad_enabled(direction == "backward"),
                     ):
                         step(contender, direction)

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flashlab.attention.flash import flash_attention
 from flashlab.kernels import runtime
-from flashlab.measure.results import CUDNN, FA2, FLASHLAB, FUSED, LESSON, NAIVE, Shape
+from flashlab.measure.results import CUDNN, FA2, FLASHLAB, FUSED, LESSON, NAIVE, PORTABLE, Shape
 from flashlab.pattern import Pattern
 
 # Every shape holds 16,384 tokens of a model that is 2,048 wide.
@@ -39,8 +39,10 @@ class Contender:
 
 
 def on_gpu() -> list[Contender]:
+    portable = Contender(PORTABLE, _flashlab("triton"), _compiled_triton)
     return [
-        Contender(FLASHLAB, _flashlab("triton"), _compiled_triton),
+        Contender(FLASHLAB, _flashlab("auto"), _compiled_triton),
+        *([portable] if runtime.target().capability == 90 else []),
         Contender(LESSON, _lesson_kernels, _compiled_triton),
         Contender(NAIVE, _naive),
         Contender(FA2, sdpa, lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION)),

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from flashlab.measure.meters import Meter
-from flashlab.measure.racing import BUDGET_MS, dropping_out, median, require_right, running_order
+from flashlab.measure.racing import (
+    BUDGET_MS,
+    dropping_out,
+    median,
+    on_this_thread,
+    require_right,
+    running_order,
+)
 from flashlab.measure.results import Status, Timing
 
 Clock = Literal["forward", "backward", "replay", "host"]
@@ -27,6 +34,9 @@ class Entry:
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
+Heat = tuple[str, Clock, list[Entry]]  # a case, how it is timed, and who races
+
+
 def race(
     task: str, case: str, entries: Sequence[Entry], clock: Clock, meter: Meter, rounds: int
 ) -> list[Timing]:
@@ -38,7 +48,11 @@ def race(
     @contextmanager
     def turn_of(entry: Entry) -> Iterator[None]:
         mode = torch.inference_mode() if clock == "host" else torch.no_grad()
-        with entry.context(), torch.enable_grad() if clock == "backward" else mode:
+        with (
+            entry.context(),
+            on_this_thread(),
+            torch.enable_grad() if clock == "backward" else mode,
+        ):
             yield
 
     for entry in entries:

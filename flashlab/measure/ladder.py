@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flashlab.kernels import runtime
 from flashlab.measure.contenders import Unsupported, sdpa
-from flashlab.measure.heat import Clock, Entry
+from flashlab.measure.heat import Entry, Heat
 from flashlab.measure.results import CUDNN, Shape
 from flashlab.measure.verify import Reference
 from flashlab.options import Options
@@ -25,15 +25,12 @@ FOOT = "lesson 08"
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def heats(
-    device: torch.device, dtype: torch.dtype, shrink: int = 1
-) -> Iterator[tuple[str, Clock, list[Entry]]]:
+def heats(device: torch.device, dtype: torch.dtype, shrink: int = 1) -> Iterator[Heat]:
     """Every rung's forward pass, then cuDNN's. `shrink` divides batch, heads and length."""
     for full in SHAPES:
-        batch, heads, n = (max(x // shrink, 1) for x in (full.batch, full.heads, full.length))
-        shape = Shape(batch, heads, n, full.head_dim, full.causal)
+        shape = full.shrunk(shrink)
         generator = torch.Generator(device).manual_seed(0)
-        size = 3, batch, heads, n, shape.head_dim
+        size = 3, shape.batch, shape.heads, shape.length, shape.head_dim
         q, k, v = torch.randn(size, dtype=dtype, device=device, generator=generator)
         last_head = Reference(q[-1, -1], k[-1, -1], v[-1, -1], causal=shape.causal)
         known = (q, k, v), partial(_faults, last_head), shape.flops("forward")
@@ -50,14 +47,19 @@ def _faults(last_head: Reference, do: None, o: Tensor) -> list[str]:
 
 def _plain_rungs(shape: Shape) -> dict[str, Attend]:
     runtime.require()
+    from triton.runtime.errors import OutOfResources
+
     from flashlab.kernels.basic.forward import triton_forward
     from flashlab.kernels.ladder import ladder_forward, rungs
 
     def attend(rung: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return ladder_forward(q, k, v, shape.causal, rung)[0]
+        try:
+            return ladder_forward(q, k, v, shape.causal, rung)[0]
+        except OutOfResources:
+            raise Unsupported("its tiles need an H100's shared memory") from None
 
     foot: dict[str, Attend] = {FOOT: lambda q, k, v: triton_forward(q, k, v, shape.causal)[0]}
-    return foot | {name: partial(attend, rung) for name, rung in rungs(shape.head_dim).items()}
+    return foot | {name: partial(attend, rung) for name, rung in rungs().items()}
 
 
 def _gluon_rungs(shape: Shape) -> dict[str, Attend]:

@@ -4,8 +4,8 @@ import re
 import statistics
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -34,6 +34,14 @@ def running_order(field: Sequence[T], turn: int) -> list[T]:
     first = turn % len(field)
     order = [*field[first:], *field[:first]]
     return order if turn % 2 == 0 else [order[0], *order[:0:-1]]
+
+
+def on_this_thread() -> AbstractContextManager[Any]:
+    """Keep backward passes off autograd's own thread, which is slow when it has just been woken.
+
+    A training step wakes it once, and a benchmark would wake it for every call.
+    """
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 def median(times: Sequence[float]) -> float:

@@ -15,6 +15,8 @@ _TITLES = {
     "options": "What each of flashlab's options costs",
     "decode": "Decoding by CUDA-graph replay, batch x keys",
     "splits": "Decoding with each number of splits",
+    "dense": "Dense attention off the grid",
+    "ladder": "From lesson 08 to the Hopper kernel, forward",
     "host": "Host time of a tiny call",
 }
 
@@ -60,10 +62,13 @@ def _table(results: Results, direction: Direction, title: str, cell: Callable[[R
 
 
 def _task(name: str, cases: dict[str, dict[str, Timing]]) -> Table:
-    table = _empty(_TITLES.get(name, name), "", *cases)
-    for contender in dict.fromkeys(each for case in cases.values() for each in case):
-        timings = (case.get(contender) for case in cases.values())
-        table.add_row(contender, *("" if t is None else _timing(t) for t in timings))
+    cells = {(who, case): _timing(t) for case in cases for who, t in cases[case].items()}
+    down, across = list(dict.fromkeys(who for who, _ in cells)), list(cases)
+    if len(across) > 4:  # too many to stand side by side
+        down, across, cells = across, down, {key[::-1]: cell for key, cell in cells.items()}
+    table = _empty(_TITLES.get(name, name), "", *across)
+    for row in down:
+        table.add_row(row, *(cells.get((row, column), "") for column in across))
     return table
 
 

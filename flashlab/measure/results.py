@@ -16,6 +16,7 @@ FORMAT = 1
 RECORDED = Path(__file__).with_name("h100.json")
 
 FLASHLAB = "flashlab"
+PORTABLE = "portable kernels"  # on a card where flashlab has faster ones
 LESSON = "lesson kernels"
 NAIVE = "naive"
 FA2 = "torch FA-2"
@@ -42,6 +43,11 @@ class Shape:
         """The usual count: two products forward and five backward, halved when causal."""
         product = 2 * self.batch * self.heads * self.length**2 * self.head_dim
         return product * (2 if direction == "forward" else 5) / (2 if self.causal else 1)
+
+    def shrunk(self, factor: int) -> "Shape":
+        """With batch, heads and length divided, for a quick trial."""
+        batch, heads, length = (max(x // factor, 1) for x in (self.batch, self.heads, self.length))
+        return Shape(batch, heads, length, self.head_dim, self.causal)
 
     def __str__(self) -> str:
         sizes = f"{self.batch}x{self.heads}x{self.length}x{self.head_dim}"

@@ -14,12 +14,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flashlab.attention.flash import flash_attention
 from flashlab.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+from flashlab.measure import ladder, off_grid
 from flashlab.measure.contenders import sdpa
-from flashlab.measure.heat import Clock, Entry
+from flashlab.measure.heat import Entry, Heat
 from flashlab.measure.results import CUDNN, FA2, FLASHLAB, FLEX, SDPA
 from flashlab.measure.verify import Reference
 
-Heat = tuple[str, Clock, list[Entry]]  # a case, how it is timed, and who races
 Tensors = tuple[Tensor, Tensor, Tensor]
 
 DECODING = (1, 8192), (1, 131072), (16, 8192)  # batch, keys
@@ -38,7 +38,13 @@ class Tasks:
 
     def all(self) -> dict[str, Callable[[], Iterator[Heat]]]:
         tasks = self.window, self.packed, self.options, self.decode, self.splits, self.host
-        return {task.__name__: task for task in tasks}
+        return {task.__name__: task for task in (*tasks, self.dense, self.ladder)}
+
+    def dense(self) -> Iterator[Heat]:
+        return off_grid.heats(self.device, self.dtype, self.shrink)
+
+    def ladder(self) -> Iterator[Heat]:
+        return ladder.heats(self.device, self.dtype, self.shrink)
 
     def window(self) -> Iterator[Heat]:
         """Each query sees its latest 1,024 keys, of 16,384."""
@@ -138,7 +144,9 @@ def _both_passes(*entries: Entry) -> Iterator[Heat]:
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    return flash_attention(q, k, v, causal=True, **options)
+    """On the kernels that serve every option, so that a comparison shows the option's cost."""
+    backend = "triton" if q.is_cuda else "auto"
+    return flash_attention(q, k, v, causal=True, backend=backend, **options)
 
 
 def _plain(name: str, qkv: Tensors, flops: float) -> Entry:

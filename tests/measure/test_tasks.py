@@ -22,7 +22,7 @@ def _one_call_each(monkeypatch):
     monkeypatch.setattr("flashlab.measure.tasks._flex", lambda *args: None)  # it compiles for long
 
 
-@pytest.mark.parametrize("name", SMALL.all())
+@pytest.mark.parametrize("name", [name for name in SMALL.all() if name != "ladder"])  # see its own
 def test_flashlab_is_right_and_timed_in_every_task(name):
     timings = bench.run_task(name, SMALL.all()[name], Meter(), 1)
     assert {(t.status, t.note) for t in timings if t.contender not in PEERS} == {("ok", "")}
