@@ -166,13 +166,13 @@ def ladder(cases: Mapping[str, Mapping[str, Timing]], ceiling: float, first_gluo
             ax.text(12, y, f"{speed:.0f}", va="center_baseline", size=8.5, color=ink)
         ax.axvline(ceiling, color=style.MUTED, ls="--", lw=1.2)
         if (peer := cudnn[case]) is not None:
-            ax.axvline(peer, color=style.K, lw=1.8)
+            ax.axvline(peer, color=style.V, lw=1.8)
         ax.set(title=case, xlabel="TFLOP/s", xlim=(0, ceiling * 1.06))
     panels[0].set_yticks(range(len(names)), names, size=9)  # the lowest rung at the bottom
     key = [
         Patch(color=style.SKY, label="Triton"),
         Patch(color=style.Q, label="Gluon"),
-        *panels[0].plot([], color=style.K, lw=1.8, label="cuDNN"),
+        *panels[0].plot([], color=style.V, lw=1.8, label="cuDNN"),
         *panels[0].plot([], color=style.MUTED, ls="--", label=f"a large matmul: {ceiling:.0f}"),
     ]
     picture.legend(handles=key, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
