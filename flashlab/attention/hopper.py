@@ -86,13 +86,15 @@ def _run(direction: str, options: Options, *arguments: Any) -> Any:
     except Exception as error:  # a Gluon that has changed can fail in any way at all
         if _is_the_cards(error):
             raise
-        first, _failure = _failure is None, _describe(error)
+        # If the fault is the call's and not Gluon's, this raises too, and nothing is concluded.
+        results = _launcher(f"portable.{direction}", direction)(*arguments)
         if options.backend == "hopper":
-            message = f'backend "hopper" cannot serve this call: {_failure}. "triton" can.'
+            message = f'backend "hopper" cannot serve this call: {_describe(error)}. "triton" can.'
             raise ValueError(message) from error
+        first, _failure = _failure is None, _describe(error)
     if first:
         warnings.warn(f"flashlab will use its portable kernels: {_failure}", stacklevel=2)
-    return _launcher(f"portable.{direction}", direction)(*arguments)
+    return results
 
 
 def _is_the_cards(error: Exception) -> bool:

@@ -65,6 +65,8 @@ def broken(monkeypatch):
             calls.append(name)
             if name in errors:
                 raise errors[name]
+        elif "everywhere" in errors:
+            raise errors["everywhere"]
         return real(f"portable.{name}", name)
 
     monkeypatch.setattr(hopper, "_launcher", launcher)
@@ -115,6 +117,14 @@ def test_the_cards_errors_are_not_taken_for_gluons(broken, error):
     with pytest.raises(type(error)) as caught:
         both_passes()
     assert caught.value is error
+    assert hopper._failure is None
+
+
+@pytest.mark.triton
+def test_a_call_that_no_kernel_can_take_is_not_blamed_on_gluon(broken):
+    broken[0]["forward"] = broken[0]["everywhere"] = ValueError("Pointer cannot be accessed")
+    with pytest.raises(ValueError, match=r"^Pointer"):
+        both_passes()
     assert hopper._failure is None
 
 
@@ -172,6 +182,24 @@ def test_second_attempts_when_a_program_has_more_rounds_than_bits():
     o = flash_attention(q, k, v, causal=True, backend="hopper")
     for b in range(50):
         Reference(q[b], k[b], v[b], causal=True).check(o=o[b])
+
+
+@on_hopper
+def test_a_score_that_overflows_only_in_base_2():
+    q, k, v = qkv(1, 1, 64)
+    q, k = q * 0, k * 0
+    q[..., 0], k[..., 0] = 1.6e19, -1.6e19
+    assert torch.equal(flash_attention(q, k, v, scale=1, backend="hopper"), v)
+
+
+@on_hopper
+def test_shared_key_heads_keep_their_dtype_and_layout_under_autocast():
+    q, k, v = qkv(200, 200, 64, lead=(2, 8), lead_k=(2, 2))
+    options = Options(scale=0.125, heads_inside=True, backend="hopper")
+    with torch.autocast("cuda", q.dtype):
+        grads = hopper.backward(q, k, v, hopper.forward(q, k, v, options), q, None, options, False)
+    Reference(q, k, v, q).check(dq=grads.dq, dk=grads.dk, dv=grads.dv)
+    assert all(x.transpose(1, 2).is_contiguous() for x in grads[:3])
 
 
 BUSY = """

@@ -31,7 +31,8 @@ def before_kernel(O, DO, LSE, DLSE, STATS, SUMS, heads, steps, n_q, block_q: tl.
     lse = tl.load(LSE + at, mask=rows < n_q, other=float("-inf"))
     base = lse * LOG2_E
     # From 2**23 on, a rounding error in an exponent is 1 or more, and grows until exp2 overflows.
-    # Raising `base` by a few such errors here is cheaper than a clamp on every score.
+    # Raising `base` by a few such errors is cheaper than a clamp on every score. Such a row stays
+    # finite, and gives up most of a gradient that float32 could no longer get right.
     base += tl.where(tl.abs(base) < 2.0**23, 0.0, tl.abs(base) * 2.0**-21)
     # +inf gives p = 0 to a row that saw no key, and to the padding, with no mask in any loop.
     blind = lse == float("-inf")

@@ -133,7 +133,7 @@ def share_ds(shared, ds, n, g: gl.constexpr):
 def step(problem, shared, SUMS, block, dk, dv, n, i, j, g: gl.constexpr, edge: gl.constexpr):
     """The queries from `i` against this warp group's keys. `block` is where this step's dQ goes."""
     # Left alone, the compiler keeps 24 addresses within k and v all through the loop, and spills.
-    slot = afresh(0)
+    slot = afresh(0)  # their ring has only the one
     k, v = matrix(shared.k.slots.index(slot)), matrix(shared.v.slots.index(slot))
     q, do = shared.q.wait(n), shared.do.tile(n)
     across: gl.constexpr = gl.SliceLayout(0, product_layout(problem.block_q))
@@ -145,7 +145,7 @@ def step(problem, shared, SUMS, block, dk, dv, n, i, j, g: gl.constexpr, edge: g
     if edge:
         p = problem.hide(p, i, j)
     if problem.lagging:
-        both = shared.ds.wait(n - 1)
+        both = shared.ds.wait(n - 1)  # tile -1 is on the lap before the first, so that is no wait
     delta = shared.delta.tile(n).load(across)[None, :]
     dp, p = mma_wait(0, deps=[dp_soon, p])
     ds, p = (p * (dp - delta)).to(q.dtype), operand(p, q.dtype, dv)

@@ -151,7 +151,8 @@ def attend(problem, shared, q, i, n, steps, turn, g: gl.constexpr, form: gl.cons
     acc_soon = mma(left, shared.v.tile(last), softmax.rescale(acc, alpha, form), is_async=True)
     acc, left = mma_wait(0, deps=[acc_soon, left])
     shared.v.release(last)
-    return softmax.finish(acc, m, l, problem.unit, form)
+    blind = problem.keys_seen(i + row_numbers(s)) == 0
+    return softmax.finish(acc, m, l, blind, problem.unit, form)
 
 
 @gluon.jit
@@ -174,7 +175,8 @@ def computer(problem, shared, O, LSE, g: gl.constexpr):
                 i += 64 * g
                 # Under a causal mask the first groups need fewer tiles, but none may miss a turn.
                 own = steps if plan.turns else problem.steps(i, 64)
-                turn = n - done - (g != 0)  # a tile's first step takes none, and group 0 starts
+                # Turns taken so far: one for each step but a tile's first. Group 0 goes first.
+                turn = n - done - (g != 0)
                 q = shared.q.wait(done * plan.groups + g)
                 o, lse, in_range = attend(
                     problem, shared, q, i, n, own, turn, g, softmax.CAREFUL if attempt else quick

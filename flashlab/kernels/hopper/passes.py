@@ -108,7 +108,7 @@ def backward(
         sums, memory.describe(dq, block_q, None, width), options.scale, heads, steps, block_q,
     )  # fmt: skip
     if copies > 1:
-        dk, dv = (x.unflatten(1, (key_heads, copies)).sum(2) for x in (dk, dv))
+        dk, dv = (x.unflatten(1, (key_heads, copies)).sum(2, dtype=x.dtype) for x in (dk, dv))
     dq, dk, dv = (memory.unpadded(x, options) for x in (dq, dk, dv))
     return Gradients(dq, dk, dv, None)
 

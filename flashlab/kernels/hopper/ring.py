@@ -111,7 +111,7 @@ class Ring:
 
     @gluon.jit
     def beside(self, source):
-        """A ring of other tiles that come and go with these, on the same barriers."""
+        """A ring of other tiles that come and go with these. Each such ring is one more writer."""
         return Ring(buffers(source, self.stages), self.full, self.empty, self.stages)
 
 

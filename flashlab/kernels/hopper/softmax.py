@@ -4,7 +4,8 @@ The maximum `m` cancels out of the result. It is there only to keep the exponent
 at these speeds the instructions spent on it count. So there are three forms:
 
     HOPEFUL   `m` is the first tile's maximum, and stays. Nothing is ever rescaled. Weights may be
-              far above 1, which bfloat16 holds as exactly as any other number; float16 does not.
+              far above 1, which bfloat16 can hold and float16 cannot. The price: a row's largest
+              weight is no longer exactly 1, so it is rounded like the rest.
     RUNNING   `m` is the running maximum, as in every lesson.
     CAREFUL   the same, but `m` is subtracted before scaling. That takes two instructions where the
               others take one, and makes the largest exponent exactly 0 however large the scores.
@@ -57,11 +58,11 @@ def rescale(acc, alpha, form: gl.constexpr):
 
 
 @gluon.jit
-def finish(acc, m, l, unit, form: gl.constexpr):
+def finish(acc, m, l, blind, unit, form: gl.constexpr):
     """`(o, lse, in_range)`. A row that saw no key has `l` 0, and gets `o` 0 and `lse` -inf."""
     l = gl.convert_layout(gl.sum(l, 1), m.type.layout)
     size = l + gl.convert_layout(gl.sum(gl.abs(acc), 1), m.type.layout)
     # The key that set `m` weighs 1, unless rounding went badly wrong. NaN fails both tests.
-    in_range = (size < 1e36) & ((l > 0.5) | (m == BLIND))
+    in_range = (size < 1e36) & ((l > 0.5) | blind)
     lse = ((m * unit if form == CAREFUL else m) + gl.log2(l)) * LN_2
     return acc * by_row(1 / gl.where(l == 0, 1.0, l), acc), lse, in_range
