@@ -86,7 +86,7 @@ def gpu_finding() -> Finding:
 
 def triton_finding() -> Finding:
     if not runtime.installed():
-        text = "not installed: lessons 07 to 09 need it, and the rest run"
+        text = "not installed: lessons 07 to 10 and 15 need it, and the rest run"
         if sys.platform == "linux":
             return Finding("Triton", "broken", text, f"Run: {extras.pip_install('triton')}")
         if sys.platform == "win32":
