@@ -1,5 +1,5 @@
 # From the repository's root:  conda env create -f environment.yml
-# Triton is built for Linux only. Elsewhere, delete its line: only lessons 07 to 09 need it.
+# Triton is built for Linux only. Elsewhere, delete its line: only lessons 07 to 10 and 15 need it.
 name: flashlab
 channels:
   - conda-forge
