@@ -1,10 +1,16 @@
-"""Skips what this machine cannot run, for the tests and the notebooks alike."""
+"""Fits the tests and the notebooks alike to this machine."""
 
 import pytest
 import torch
 
 from flashlab.kernels import runtime
 from tests.notebook_files import needs_triton
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown():
+    """The test processes share one card, so none may keep what its largest test needed."""
+    torch.cuda.empty_cache()
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m picks by marker

@@ -151,8 +151,11 @@ def assert_same(found, expected, **tolerance):
     torch.testing.assert_close(found, expected, **tolerance)
 
 
-def verify(implementation, q, k, v, do=None, dlse=None, **options):
-    """Run both passes, hold them to the reference, and return the results."""
+def verify(implementation, q, k, v, do=None, dlse=None, *, by_batch=False, **options):
+    """Run both passes, hold them to the reference, and return the results.
+
+    `by_batch` checks one sequence at a time, so that several test processes fit on one card.
+    """
     if do is None:
         do = randn(*q.shape[:-1], v.shape[-1], dtype=q.dtype, seed=1000)
     given = [x for x in (q, k, v, do, dlse) if x is not None]
@@ -161,7 +164,9 @@ def verify(implementation, q, k, v, do=None, dlse=None, **options):
     results = implementation.run(q, k, v, do, dlse, **options)
     torch.manual_seed(7)
     assert all(map(torch.equal, given, before)), "an input was changed"
-    Reference(q, k, v, do, dlse, **options).check(**results)
+    for at in range(len(q)) if by_batch else [...]:
+        reference = Reference(*(x[at] for x in given), **options)
+        reference.check(**{name: x[at] for name, x in results.items()})
     return {name: x.detach() for name, x in results.items()}
 
 

@@ -232,8 +232,8 @@ def test_while_another_process_shares_the_card():
         try:
             other.stdout.readline()
             for n_q, width, heads in (3, 64, 70_000), (3, 128, 40_000), (130, 64, 20_000):
-                q, k, v = qkv(n_q, 5, width, lead=(1, heads))
-                first = verify(HOPPER, q, k, v, q)
+                q, k, v = qkv(n_q, 5, width, lead=(20, heads // 20))
+                first = verify(HOPPER, q, k, v, q, by_batch=True)
                 for _ in range(10):
                     again = HOPPER.run(q, k, v, q, None)
                     assert all(torch.equal(first[name], again[name]) for name in first)
@@ -290,6 +290,6 @@ def test_a_thousand_random_calls(seed, width, dtype):
         if draw.random() < 0.5:
             q, k, v = map(LAYOUTS["heads_transposed"], (q, k, v))
         do = randn(*q.shape, dtype=dtype)
-        first = verify(HOPPER, q, k, v, do, causal=causal)
+        first = verify(HOPPER, q, k, v, do, by_batch=True, causal=causal)
         again = HOPPER.run(q, k, v, do, None, causal=causal)
         assert all(torch.equal(first[name], again[name]) for name in ("o", "lse", "dk", "dv"))
