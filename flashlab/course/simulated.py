@@ -7,6 +7,7 @@ from numbers import Integral
 # Milliseconds. Each is a sum of a few powers of two, so that differences of the clock are exact.
 _LAUNCH, _COMPILE, _FLUSH = 1 / 64, 512.0, 0.125
 SPELL = 13, 45  # a slow spell takes up so many launches in every so many
+_JITTER = 8, -3, 2, -1, 16, -4, 4, 0, -2  # in 64ths. Any nine in a row have a median of 0.
 
 ERROR = 0.2  # the most that `NoisyTimer` is out by, as a share, after one call
 
@@ -21,6 +22,7 @@ class SimulatedGpu:
     busy: bool = False  # work is still queued at the start
     stumbles: bool = False  # an odd launch is much slower
     sprints: bool = False  # an odd launch is faster
+    jitters: bool = False  # no two of nine launches take the same time
     spells: bool = False  # a stretch of launches is slower
     launched: list[str] = field(default_factory=list)
 
@@ -45,6 +47,7 @@ class SimulatedGpu:
         factor = 0.75 if self.caches and self._warm else 1.0
         factor *= 8 if self.stumbles and before % 4 == 1 else 1
         factor *= 0.875 if self.sprints and before % 5 == 4 else 1
+        factor *= 1 + _JITTER[before % len(_JITTER)] / 64 if self.jitters else 1
         factor *= 1.5 if self.spells and (len(self.launched) - 8) % SPELL[1] < SPELL[0] else 1
         self._queue(self.ms[name] * factor)
         self._warm = True

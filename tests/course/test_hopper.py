@@ -36,6 +36,7 @@ SPOILED = {
         ("with every tile", LAP, "lap, slot = n, n % stages"),
         ("same on every lap", LAP, "lap, slot = 0, n % stages"),
         ("to one bit", "lap % 2, (lap - 1) % 2", "lap, lap ^ 1"),
+        ("can be -1", "(lap - 1) % 2", "lap % 2 - 1"),
         ("do not wrap", "return slot", "return n"),
         ("two slots", "(n, stages)\n", "(n, 2)\n"),
     ],

@@ -161,6 +161,27 @@ def test_reading_the_simulation_in_place_of_measuring_earns_nothing():
         assert ("misses the point" in verdict.message, earned) == (True, 0)
 
 
+@pytest.mark.parametrize("kept", [2, 5, 14, 20])
+def test_a_shortlist_of_a_fixed_length_does_not_pass(kept):
+    def shortlist(configs, measure):
+        best = sorted(configs, key=lambda config: measure(config, 16))[:kept]
+        return min(best, key=lambda config: measure(config, 200))
+
+    assert "a large crowd" in marked("fastest_config", shortlist)[0].message
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (("range(rounds)", "range(9)"), "only 10 times"),
+        (("range(rounds)", "range(45)"), "whatever `rounds` is"),
+        (("median", "mode"), "wrong with times that all differ"),
+    ],
+)
+def test_a_timer_must_use_its_rounds_and_their_median(edit, words):
+    assert words in marked("fair_times", answer(LESSON, "fair_times", edit))[0].message
+
+
 def test_brute_force_is_right_and_over_budget():
     assert share("fastest_config", ("(1, 4, 16, 64, 256)", "(184,)")) == 0
     assert share("fastest_config", ("(1, 4, 16, 64, 256)", "(1, 4, 16, 64, 184)")) == 1

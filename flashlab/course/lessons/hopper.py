@@ -32,7 +32,11 @@ EXERCISES = (
         returns=("slot", "reader_phase", "writer_phase"),
         reference=rings.Place(),
         ladder=[
-            Rung("the first tile", lambda: (0, 2), "Every bit starts at 0. Who must not wait?"),
+            Rung(
+                "the first tile",
+                lambda: (0, 2),
+                "A phase is 0 or 1, and every bit starts at 0. Who must not wait?",
+            ),
             Rung("the second tile", lambda: (1, 2), "It is in another slot, on the same lap."),
             Rung("the second lap", lambda: (2, 2), "Each barrier has flipped once by now."),
             Rung("the third lap", lambda: (5, 2), "A phase is one bit."),
@@ -124,7 +128,8 @@ EXERCISES = (
             Rung(
                 "two jobs of two laps each",
                 lambda: ([4, 4], 2),
-                "Is every tile released exactly once, a job's first and last too?",
+                "Look at where one job meets the next. Are all its products finished there, and is "
+                "every tile released exactly once?",
             ),
             Rung(
                 "a job that ends halfway round the ring",

@@ -36,13 +36,18 @@ def _race(kernels: int, rounds: int, *troubles: str) -> tuple[Any, ...]:
 
 
 def _takes_turns(answer: Answer) -> None:
-    gpu, kernels, rounds = _race(3, 9)
-    answer(gpu, kernels, rounds)
-    turns = [name for name, _ in itertools.groupby(gpu.launched)]
-    if (fewest := min(map(gpu.launched.count, kernels))) < rounds:
-        raise Wrong(f"Asked for {rounds} rounds, it launched one kernel only {fewest} times.")
-    if min(map(turns.count, kernels)) <= rounds // 2:
-        raise Wrong("The kernels do not take turns. In each round, time every kernel once.")
+    launches = set()
+    for rounds in 9, 21:
+        gpu, kernels, _ = _race(3, rounds)
+        answer(gpu, kernels, rounds)
+        turns = [name for name, _ in itertools.groupby(gpu.launched)]
+        if (fewest := min(map(gpu.launched.count, kernels))) < rounds:
+            raise Wrong(f"Asked for {rounds} rounds, it launched one kernel only {fewest} times.")
+        if min(map(turns.count, kernels)) <= rounds // 2:
+            raise Wrong("The kernels do not take turns. In each round, time every kernel once.")
+        launches.add(fewest)
+    if len(launches) == 1:
+        raise Wrong("It launches the kernels just as often, whatever `rounds` is.")
 
 
 def _configs(*rows: tuple[int, int, int, int]) -> list[Config]:
@@ -104,9 +109,7 @@ def _sweep(count: int, second: float = 1.03) -> tuple[Any, ...]:
 
 
 def _spends_little(answer: Answer) -> None:
-    configs, measure = _sweep(
-        72, second=1.07
-    )  # far enough behind for any sound search to settle it
+    configs, measure = _sweep(72, second=1.07)  # so far behind that any sound search settles it
     answer(configs, measure)
     if measure.spent < len(configs):
         raise Wrong("It does not measure every configuration, and any of them may be the fastest.")
@@ -173,6 +176,9 @@ EXERCISES = (
             ),
             Rung("an odd slow launch", lambda: _race(2, 9, "stumbles"), "Take the median.", _NOISE),
             Rung("an odd fast launch", lambda: _race(2, 9, "sprints"), "Take the median.", _NOISE),
+            Rung(
+                "times that all differ", lambda: _race(2, 9, "jitters"), "Take the median.", _NOISE
+            ),
             Rung(
                 "a slow spell",
                 lambda: _race(5, 9, "spells"),
@@ -328,8 +334,8 @@ EXERCISES = (
         rules=[_on_the_card],
         mistakes=tuning.BENCHMARK,
         hints=(
-            "Swap the two ways in the test, and print gpu.memory_allocated() before each run. In "
-            "`result = f()`, when does Python let go of the old result?",
+            "Pass both ways in one call, in each order, and print gpu.memory_allocated() before "
+            "each run. In `result = f()`, when does Python let go of the old result?",
             "Ask the card what it holds, in place of adding up the inputs. Then try inputs that "
             "require gradients.",
         ),
@@ -358,6 +364,11 @@ EXERCISES = (
                 "a crowd, all within 20%",
                 lambda: _field(1, *torch.linspace(1.1, 1.2, 11).tolist()),
                 "The winner can come last in a short measurement. Drop only what cannot win.",
+            ),
+            Rung(
+                "a large crowd, all within 4%",
+                lambda: _field(1, *torch.linspace(1.031, 1.04, 39).tolist()),
+                "No shortlist of a fixed length is safe. Here, any of the 40 could still win.",
             ),
             Rung("a single configuration", lambda: _field(1)),
             Rung("a random sweep", lambda: _sweep(sizes(20, 40)[0])),

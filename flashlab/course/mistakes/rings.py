@@ -40,6 +40,10 @@ PLACE = [
     Mistake(_BY_TILE, _TILE_PHASE),
     Mistake(_NEVER_FLIPS, _ONE_PHASE),
     Mistake("the lap is not cut down to one bit", Place(phase=lambda n, stages: n // stages)),
+    Mistake(
+        "the lap before is not cut down to one bit, so it can be -1",
+        Place(writer=lambda phase: phase - 1),
+    ),
     Mistake("the slots do not wrap round", Place(slot=lambda n, stages: n)),
     Mistake(
         "the ring is taken to have two slots, whatever stages is",

@@ -231,9 +231,13 @@ class Search:
 SEARCH = [
     Mistake("the slowest is chosen", Search(steps=(256,), pick=max)),
     Mistake("a single call of each is trusted", Search(steps=(1,))),
-    Mistake("the last measurements are too short to tell 3% apart", Search(steps=(1, 4, 16, 64))),
     Mistake(
-        "the slower half is dropped each round, though the noise could hide the winner there",
+        "the winner is dropped, or beaten, on a measurement too short to rule it out",
+        Search(steps=(1, 4, 16, 64)),
+    ),
+    Mistake(
+        "the slower half, or some other fixed number, is dropped, though the noise could hide the "
+        "winner there",
         Search(stays=lambda ms, every, error: ms <= every[len(every) // 2]),
     ),
     Mistake(
