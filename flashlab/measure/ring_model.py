@@ -76,6 +76,11 @@ class Finish(Action):
 
     leave: int = 0
 
+    def __repr__(self) -> str:
+        return (
+            f"Finish(leave={self.leave})" if self.leave else "Finish()"
+        )  # a bare number is a slot
+
 
 @dataclass(frozen=True, repr=False)
 class Land(Action):

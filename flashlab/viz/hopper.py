@@ -17,9 +17,8 @@ _TASKS = {"K": style.K, "V": style.V, "S": style.SCORES, "P": style.SKY, "O": st
 _STEPS = 4  # of the loop, in a timeline
 
 
-def _lanes(ax: Axes, costs: Costs, idea: str) -> None:
-    """One idea's timeline, on the scale of the slowest."""
-    end = max(span.end for span in pipeline_model.timeline(costs, IDEAS[0], _STEPS))
+def _lanes(ax: Axes, costs: Costs, idea: str, scale: str) -> None:
+    end = max(span.end for span in pipeline_model.timeline(costs, scale, _STEPS))
     for (name, step, group), unit, start, stop in pipeline_model.timeline(costs, idea, _STEPS):
         y, fill = UNITS.index(unit), style.tint(_TASKS[name], 0.35 if group else 0.8)
         ax.add_patch(Rectangle((start, y - 0.42), stop - start, 0.84, fc=fill, ec="white", lw=0.8))
@@ -30,15 +29,15 @@ def _lanes(ax: Axes, costs: Costs, idea: str) -> None:
     ax.xaxis.set_major_formatter("{x:,.0f}")
 
 
-def timeline(costs: Costs, idea: str) -> Picture:
-    """Who works when, for a few tiles of keys."""
+def timeline(costs: Costs, idea: str, scale: str = IDEAS[0]) -> Picture:
+    """Who works when, for a few tiles of keys, on an axis as long as the idea `scale` needs."""
     share, cycles = (
         f(costs, idea) for f in (pipeline_model.tensor_share, pipeline_model.cycles_per_step)
     )
     title = f"{idea.capitalize()}: {cycles:,.0f} cycles a step, with tensor cores {share:.0%} busy"
     picture = Picture(title, 2.2)
     (ax,) = picture.panels()
-    _lanes(ax, costs, idea)
+    _lanes(ax, costs, idea, scale)
     paler = ". The second warp group is paler" * (idea == IDEAS[-1])
     ax.set_xlabel(f"cycles (model){paler}")
     return picture
@@ -46,7 +45,7 @@ def timeline(costs: Costs, idea: str) -> Picture:
 
 def timeline_widget() -> Explorer:
     def draw(idea: str, width: int, softmax: int) -> Picture:
-        return timeline(Costs(copy=4 * width, product=4 * width, softmax=softmax), idea)
+        return timeline(Costs(copy=4 * width, product=4 * width, softmax=softmax), idea, idea)
 
     return Explorer(
         draw,
@@ -118,8 +117,10 @@ def schedules(heads: int, length: int, start_up: float) -> Picture:
     tiles = -(-length // 128)
     ways = {way: grid_model.share_out(way, heads, tiles, start_up) for way in grid_model.WAYS}
     ends = {way: grid_model.finish(stints) for way, stints in ways.items()}
-    best, worst = min(ends, key=ends.__getitem__), max(ends.values())
-    picture = Picture(f"Soonest done: {best}, after {ends[best]:,.0f} steps", 4.6)
+    soonest, worst = min(ends.values()), max(ends.values())
+    first, *tied = (way for way, end in ends.items() if round(end) == round(soonest))
+    best = f"a tie of {1 + len(tied)}" if tied else first
+    picture = Picture(f"Soonest done: {best}, after {soonest:,.0f} steps", 4.6)
     shades = style.shades(style.Q)
     panels = picture.panels(2, 2, sharex=True, sharey=True)
     for ax, (way, stints) in zip(panels, ways.items(), strict=True):

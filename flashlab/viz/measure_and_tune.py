@@ -30,7 +30,7 @@ def drift(run: Tuning) -> Picture:
     """The time of one call, as the same call is made over and over."""
     late = {name: statistics.median(ms[len(ms) // 2 :]) for name, ms in run.drift.items()}
     picture = Picture(
-        f"The same kernel ends up {late['random'] / late['zeros'] - 1:.0%} slower on random "
+        f"The same kernel is typically {late['random'] / late['zeros'] - 1:.0%} slower on random "
         "numbers than on zeros",
         height=3.0,
     )

@@ -25,6 +25,7 @@ def test_the_titles_give_the_lessons_numbers():
     title = figures.timeline(Costs(512, 512, 768), IDEAS[0]).get_suptitle()
     assert "4,608 cycles a step, with tensor cores 44% busy" in title
     assert "in pairs, after 73 steps" in figures.schedules(256, 1024, 1).get_suptitle()
+    assert "a tie of 3, after 17 steps" in figures.schedules(4, 2048, 1).get_suptitle()
 
 
 def test_a_ring_tells_what_has_just_happened_and_how_it_ends():

@@ -106,6 +106,7 @@ def step(
     k, left = shared.k.wait(n + t), operand(p, q.dtype, acc)
     if plan.turns:
         mbarrier.wait(shared.turns.index(g), (turn + t) & 1)
+    # Start S for this tile, and O for the tile before, whose values the last step waited for.
     s_soon = product(q, k.permute((1, 0)))
     acc_soon = mma(left, shared.v.tile(n + t - 1), softmax.rescale(acc, alpha, form), is_async=True)
     if plan.turns:
@@ -115,7 +116,7 @@ def step(
     shared.k.release(n + t)
     if edge:
         s = problem.hide(s, i, t * plan.block_k)
-    p, alpha, m, l = softmax.absorb(s, alpha, m, l, problem.unit, form)
+    p, alpha, m, l = softmax.absorb(s, alpha, m, l, problem.unit, form)  # P
 
     # For the next step. It stands here because the assembler moves nothing past it, and would
     # otherwise lift the wait below above the softmax, which undoes the overlap.
