@@ -139,7 +139,8 @@ class _Race:
             for _ in range(4)
         )
         # The last head of the last batch is where a wrong stride shows most.
-        self.reference = Reference(*(x[-1, -1] for x in (q, k, v, self.do)), causal=shape.causal)
+        last_head = (x[-1, -1] for x in (q, k, v, self.do))
+        self.reference = Reference(*last_head, ordinary=True, causal=shape.causal)
         self.qkv = q.requires_grad_(), k.requires_grad_(), v.requires_grad_()
 
     def _each(

@@ -55,7 +55,7 @@ def heats(device: torch.device, dtype: torch.dtype, shrink: int = 1) -> Iterator
         shape = case.shape.shrunk(shrink)
         qkv = _inputs(shape, case.twist, device, dtype)
         group = qkv[0].shape[1] // qkv[1].shape[1]
-        known = qkv, partial(_faults, qkv, group, shape.causal), shape.flops("forward")
+        known = qkv, partial(_faults, qkv, group, case), shape.flops("forward")
         deterministic = case.twist == "deterministic"
         ours = partial(flash_attention, causal=shape.causal, deterministic=deterministic)
         theirs = partial(sdpa, causal=shape.causal, enable_gqa=group > 1)
@@ -83,7 +83,7 @@ def _inputs(
 
 
 def _faults(
-    qkv: tuple[Tensor, ...], group: int, causal: bool, do: Tensor | None, **results: Tensor
+    qkv: tuple[Tensor, ...], group: int, case: Case, do: Tensor | None, **results: Tensor
 ) -> list[str]:
     """What is wrong with the last key head, and the query heads that share it."""
 
@@ -91,5 +91,6 @@ def _faults(
         return x[-1, -1:] if name in ("k", "v", "dk", "dv") else x[-1, -group:]
 
     q, k, v = map(last, "qkv", qkv)
-    reference = Reference(q, k, v, None if do is None else last("do", do), causal=causal)
+    do = None if do is None else last("do", do)
+    reference = Reference(q, k, v, do, ordinary=case.twist != "outliers", causal=case.shape.causal)
     return reference.faults(**{name: last(name, x) for name, x in results.items()})

@@ -9,6 +9,10 @@ where the magnitude is the result's largest entry when it is computed from absol
 the floor, a case that naive attention happens to get exactly (one key, say) could not be passed.
 A score is taken before an additive mask, so that a mask of -1e38 excuses nothing.
 float64 inputs are held to 1e-10, relative to the magnitude where that is above 1.
+
+In half precision that floor can exceed the result itself, since a long sum of random terms is far
+smaller than the sum of their sizes. So for *ordinary* inputs, there is a second test. In each head,
+the error's norm may be twice (or three times) naive attention's, plus eps times the result's norm.
 """
 
 import math
@@ -24,11 +28,14 @@ from flashlab.attention.arguments import prepare
 from flashlab.attention.naive import Region
 from flashlab.options import Options, part_of
 
+_FEW = 32  # with fewer queries or keys, a head's whole dq or dk can cancel by chance
+
 
 class Reference:
     """The right `o` and `lse` for these inputs and, given `do`, the right gradients.
 
-    It takes `naive_attention`'s options, and draws dropout's seeds as that does.
+    It takes `naive_attention`'s options, and draws dropout's seeds as that does. Say `ordinary`
+    of inputs that are all standard normal: nothing in them is made to cancel.
     """
 
     def __init__(
@@ -38,6 +45,8 @@ class Reference:
         v: Tensor,
         do: Tensor | None = None,
         dlse: Tensor | None = None,
+        *,
+        ordinary: bool = False,
         **keywords: Any,
     ) -> None:
         with torch.autocast(q.device.type, enabled=False):
@@ -60,7 +69,14 @@ class Reference:
             yardstick = _error(plain[name], exact)
             if not math.isfinite(yardstick):  # that naive attention overflowed excuses nothing
                 yardstick = 0
-            self.allowed[name] = (2 if name in ("o", "lse") else 3) * yardstick + floor * magnitude
+            self.allowed[name] = _leeway(name) * yardstick + floor * magnitude
+        self.allowed_norms: Named = {}
+        if ordinary and q.element_size() == 2:
+            few = min(q.shape[-2], k.shape[-2]) < _FEW
+            for name in self.exact.keys() & (("o", "dv") if few else ("o", "dq", "dk", "dv")):
+                exact, eps = self.exact[name], torch.finfo(q.dtype).eps
+                naives = _norms(plain[name] - exact)
+                self.allowed_norms[name] = _leeway(name) * naives + eps * _norms(exact)
 
     def faults(self, **results: Tensor) -> list[str]:
         """A sentence for each of the named results that is wrong."""
@@ -73,6 +89,13 @@ class Reference:
                 found.append(f"{name} is {result.dtype}, not {dtype}")
             elif not (error := _error(result, exact)) <= allowed:
                 found.append(f"{name} is off by {error:.3g}, and {allowed:.3g} is allowed")
+            elif name in self.allowed_norms:
+                errors, most = _norms(result.detach().to(exact) - exact), self.allowed_norms[name]
+                if (over := errors > most).any():
+                    worst = (errors / most)[over].max()
+                    found.append(
+                        f"in one head, {name}'s error has {worst:.3g} times the norm allowed"
+                    )
         return found
 
     def check(self, **results: Tensor) -> None:
@@ -173,6 +196,16 @@ def _dmask(ds: Tensor, region: Region) -> Named:
     if mask is None or not region.options.additive:
         return {}
     return {"dmask": ds.sum_to_size(part_of(mask, region.rows, region.cols).shape)}
+
+
+def _leeway(name: str) -> int:
+    """How many times naive attention's error is allowed."""
+    return 2 if name in ("o", "lse") else 3
+
+
+def _norms(x: Tensor) -> Tensor:
+    """One for each head."""
+    return torch.linalg.vector_norm(x, dim=(-2, -1))
 
 
 def _largest(x: Tensor) -> float:

@@ -66,7 +66,8 @@ def verify_cache(
     torch.testing.assert_close(caches, filled(new), rtol=0, atol=0, equal_nan=True)
     for b, (k, v) in enumerate(whole):
         own = (x.transpose(0, 1) for x in (q[b], k[pad[b] :], v[pad[b] :]))
-        Reference(*own, window=window, **options).check(o=o[b].transpose(0, 1), lse=lse[b])
+        reference = Reference(*own, ordinary=True, window=window, **options)
+        reference.check(o=o[b].transpose(0, 1), lse=lse[b])
 
 
 @pytest.mark.parametrize("splits", [0, 1, 3])

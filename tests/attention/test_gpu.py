@@ -26,14 +26,6 @@ ALL_BACKENDS = [*BOTH_BACKENDS, pytest.param(HOPPER, marks=ON_HOPPER, id="hopper
 EVERY = [*ALL_BACKENDS, pytest.param(LESSON_KERNELS, marks=triton, id="TritonFunction")]
 
 
-@pytest.fixture(autouse=True)
-def _hand_memory_back():
-    """Other test processes share the card."""
-    torch.cuda.empty_cache()
-    yield
-    torch.cuda.empty_cache()
-
-
 def needs_gigabytes(amount):
     needs_bfloat16()
     if torch.cuda.get_device_properties(0).total_memory < amount * 1e9:
@@ -41,7 +33,7 @@ def needs_gigabytes(amount):
 
 
 def check_head(head, q, k, v, do, results, **options):
-    reference = Reference(q[head], k[head], v[head], do[head], **options)
+    reference = Reference(q[head], k[head], v[head], do[head], ordinary=True, **options)
     reference.check(**{name: x[head] for name, x in results.items()})
 
 
@@ -61,7 +53,8 @@ def test_auto_leaves_wide_float32_heads_to_torch():
 @pytest.mark.parametrize("implementation", EVERY)
 def test_large_shapes(implementation, n, d, causal):
     needs_bfloat16()
-    verify(implementation, *qkv(n, n, d, lead=(2, 2), dtype=torch.bfloat16), causal=causal)
+    q, k, v = qkv(n, n, d, lead=(2, 2), dtype=torch.bfloat16)
+    verify(implementation, q, k, v, ordinary=True, causal=causal)
 
 
 @pytest.mark.parametrize("lead", [(70_000, 1), (1, 70_000), (300, 300)])
@@ -93,7 +86,7 @@ def test_strides_that_reach_beyond_2_to_the_31(implementation, far):
     tensors = [
         memory.as_strided(shape, strides, i * 2**18).copy_(randn(*shape, seed=i)) for i in range(4)
     ]
-    verify(implementation, *tensors)
+    verify(implementation, *tensors, ordinary=True)
 
 
 @triton
@@ -113,7 +106,7 @@ def test_131072_tokens_need_under_a_gigabyte():
     assert all(x.isfinite().all() for x in results.values())
     # The last queries see every key, and are the only ones that see the last keys.
     tail = (0, -1, slice(-512, None))
-    reference = Reference(q[tail], k[0, -1], v[0, -1], do[tail], causal=True)
+    reference = Reference(q[tail], k[0, -1], v[0, -1], do[tail], ordinary=True, causal=True)
     reference.check(**{name: results[name][tail] for name in ("o", "lse", "dq")})
     for name in "dk", "dv":
         exact = reference.exact[name][-512:]
@@ -199,7 +192,7 @@ def test_large_shapes_with_every_option(implementation, d):
     needs_bfloat16()
     q, k, v = qkv(1000, 2100, d, lead=(2, 4), lead_k=(2, 2), dtype=torch.bfloat16)
     options = {"window": (700, 30), "softcap": 5.0, "dropout_p": 0.1, "mask": randn(4, 1000, 2100)}
-    verify(implementation, q, k, v, alibi_slopes=randn(4).abs() / 100, **options)
+    verify(implementation, q, k, v, ordinary=True, alibi_slopes=randn(4).abs() / 100, **options)
 
 
 @triton
@@ -212,7 +205,7 @@ def test_a_mask_beyond_2_to_the_31():
     do = randn(*q.shape, dtype=q.dtype)
     results = TRITON.run(q, k, v, do, None, mask=mask)
     results |= {name: results[name][:, :, tail] for name in ("o", "lse", "dq")}
-    Reference(q[:, :, tail], k, v, do[:, :, tail], mask=mask[tail]).check(**results)
+    Reference(q[:, :, tail], k, v, do[:, :, tail], ordinary=True, mask=mask[tail]).check(**results)
 
 
 @pytest.mark.parametrize("implementation", EVERY)

@@ -170,7 +170,7 @@ def test_more_tiles_than_multiprocessors(width, heads, dtype, causal):
     four = plans.choose(width, dtype, heads, 1100, causal, 132).groups == 4
     assert four == (heads == 100)
     q, k, v = qkv(1100, 900, width, lead=(2, heads // 2), lead_k=(2, 10), dtype=dtype)
-    verify(HOPPER, *map(LAYOUTS["heads_transposed"], (q, k, v)), causal=causal)
+    verify(HOPPER, *map(LAYOUTS["heads_transposed"], (q, k, v)), ordinary=True, causal=causal)
 
 
 @on_hopper
@@ -210,9 +210,10 @@ def test_a_score_that_overflows_only_in_base_2():
 def test_shared_key_heads_keep_their_dtype_and_layout_under_autocast():
     q, k, v = qkv(200, 200, 64, lead=(2, 8), lead_k=(2, 2))
     options = Options(scale=0.125, heads_inside=True, backend="hopper")
+    do = randn(*q.shape)
     with torch.autocast("cuda", q.dtype):
-        grads = hopper.backward(q, k, v, hopper.forward(q, k, v, options), q, None, options, False)
-    Reference(q, k, v, q).check(dq=grads.dq, dk=grads.dk, dv=grads.dv)
+        grads = hopper.backward(q, k, v, hopper.forward(q, k, v, options), do, None, options, False)
+    Reference(q, k, v, do, ordinary=True).check(dq=grads.dq, dk=grads.dk, dv=grads.dv)
     assert all(x.transpose(1, 2).is_contiguous() for x in grads[:3])
 
 
@@ -244,7 +245,7 @@ def test_while_another_process_shares_the_card():
 @on_hopper
 @pytest.mark.parametrize("right", [0, 5, 200, 2**40])
 def test_a_window_with_only_a_right_side(right):
-    verify(HOPPER, *qkv(300, 500, 64), window=(None, right))
+    verify(HOPPER, *qkv(300, 500, 64), ordinary=True, window=(None, right))
 
 
 @on_hopper
@@ -285,11 +286,11 @@ def test_a_thousand_random_calls(seed, width, dtype):
         n_k, causal = draw.choice([n_q, length()]), draw.random() < 0.5
         leads = {"lead": (batch, key_heads * group), "lead_k": (batch, key_heads)}
         q, k, v = qkv(n_q, n_k, width, **leads, dtype=dtype, seed=call)
-        if draw.random() < 0.2:
+        if outlier := draw.random() < 0.2:
             k[-1, :, draw.randrange(n_k)] *= 100
         if draw.random() < 0.5:
             q, k, v = map(LAYOUTS["heads_transposed"], (q, k, v))
         do = randn(*q.shape, dtype=dtype)
-        first = verify(HOPPER, q, k, v, do, by_batch=True, causal=causal)
+        first = verify(HOPPER, q, k, v, do, by_batch=True, ordinary=not outlier, causal=causal)
         again = HOPPER.run(q, k, v, do, None, causal=causal)
         assert all(torch.equal(first[name], again[name]) for name in ("o", "lse", "dk", "dv"))

@@ -1,12 +1,13 @@
 """The rule passes a kernel that is known to be right, and rejects results that are wrong."""
 
 import math
+import random
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from flashlab import naive_attention
+from flashlab import flash_attention, naive_attention
 from flashlab.measure.verify import Reference
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -30,6 +31,29 @@ def test_torchs_kernel_passes(dtype, n_k, scale):
     tensors = problem(dtype, n_k=n_k, heads=4)
     found = results(scaled_dot_product_attention, *tensors, scale=scale, enable_gqa=True)
     assert Reference(*tensors, scale=scale).faults(**found) == []
+
+
+@pytest.mark.parametrize("name", ["dq", "dk"])
+def test_only_the_second_test_sees_a_lost_gradient_in_bfloat16(name):
+    tensors = torch.randn(4, 2, 1000, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
+    right = results(scaled_dot_product_attention, *tensors)[name]
+    plain, strict = Reference(*tensors), Reference(*tensors, ordinary=True)
+    assert strict.faults(**{name: right}) == plain.faults(**{name: right / 2}) == []
+    one_row_lost = right.clone()
+    one_row_lost[1, 500] = 0
+    for wrong in right * 0.96, one_row_lost:
+        assert "times the norm allowed" in strict.faults(**{name: wrong})[0]
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("seed", range(10))
+def test_right_kernels_pass_the_second_test(dtype, seed):
+    draw = random.Random(seed)
+    n_q, n_k = (draw.choice([1, 2, 31, 32, draw.randint(33, 300)]) for _ in range(2))
+    tensors, causal = problem(dtype, n_q, n_k, heads=8), draw.random() < 0.5
+    for attend in naive_attention, flash_attention:
+        found = results(attend, *tensors, causal=causal)
+        assert Reference(*tensors, ordinary=True, causal=causal).faults(**found) == []
 
 
 def test_a_long_problem_is_solved_in_strips():
