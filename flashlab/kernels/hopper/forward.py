@@ -76,7 +76,8 @@ class Shared:
 def loader(problem, shared, Q, K, V):
     """One warp, which only gives orders to the copy engine."""
     plan: gl.constexpr = problem.plan
-    n, done, wanted = 0, 0, doubts.ALL  # key tiles so far, query tiles so far, rounds to do
+    n, done = 0, 0  # key tiles so far, query tiles so far
+    wanted = doubts.ALL  # the rounds to do
     for attempt in gl.static_range(2):
         if attempt == 1:
             wanted = doubts.pooled(shared.board)
@@ -97,29 +98,29 @@ def step(
     problem, shared, q, state, i, n, t, turn,
     g: gl.constexpr, edge: gl.constexpr, form: gl.constexpr,
 ):  # fmt: skip
-    """Lesson 04's step, skewed: it makes tile `t`'s scores, and adds tile `t - 1`'s values.
+    """Lesson 04's step, skewed: tile `t`'s scores, and tile `t - 1`'s values.
 
-    Neither product needs the other, so the second can run during the softmax of the first.
+    Neither product needs the other, so the second can run during the softmax.
     """
     plan: gl.constexpr = problem.plan
     acc, p, alpha, m, l = state
     k, left = shared.k.wait(n + t), operand(p, q.dtype, acc)
     if plan.turns:
         mbarrier.wait(shared.turns.index(g), (turn + t) & 1)
-    # Start S for this tile, and O for the tile before, whose values the last step waited for.
+    # Start S, and O for the tile before. The last step waited for its values.
     s_soon = product(q, k.permute((1, 0)))
     acc_soon = mma(left, shared.v.tile(n + t - 1), softmax.rescale(acc, alpha, form), is_async=True)
     if plan.turns:
         arrive(shared.turns.index((g + 1) % plan.groups))
 
-    s = mma_wait(1 if plan.overlap else 0, deps=[s_soon])  # how many products may still be running
+    s = mma_wait(1 if plan.overlap else 0, deps=[s_soon])  # O may still be running
     shared.k.release(n + t)
     if edge:
         s = problem.hide(s, i, t * plan.block_k)
     p, alpha, m, l = softmax.absorb(s, alpha, m, l, problem.unit, form)  # P
 
-    # For the next step. It stands here because the assembler moves nothing past it, and would
-    # otherwise lift the wait below above the softmax, which undoes the overlap.
+    # For the next step. It stands here because the assembler moves nothing past it.
+    # Otherwise the wait below is lifted above the softmax, which undoes the overlap.
     shared.v.wait(n + t)
     acc, left, p = mma_wait(0, deps=[acc_soon, left, p])
     shared.v.release(n + t - 1)
