@@ -6,7 +6,7 @@ channels:
 dependencies:
   - python=3.12
   - pytorch-cpu>=2.11 # pytorch-gpu on a machine with an NVIDIA card
-  - triton>=3.6
+  - triton>=3.6,<3.10
   - numpy
   - matplotlib-base
   - click
@@ -22,3 +22,5 @@ dependencies:
   - pip
   - pip:
       - --editable .
+      - landlockpy>=0.2,<0.3; sys_platform == 'linux'
+      - seccompy>=0.2,<0.3; sys_platform == 'linux'

@@ -8,6 +8,7 @@ import sys
 
 # The `course` extra. Each is imported and installed under the same name.
 COURSE = "ipykernel", "ipywidgets", "jinja2", "jupyterlab", "nbformat", "nbval", "psutil", "pytest"
+ISOLATION = "landlockpy", "seccompy"  # the rest of it, on Linux only
 
 
 def missing() -> list[str]:

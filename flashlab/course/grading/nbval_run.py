@@ -173,6 +173,7 @@ def _prepare(folder: Path, steps: Sequence[Step], files: Mapping[str, bytes]) ->
     for name in WORK, "temp":
         (folder / name).mkdir()
     for name, content in files.items():
+        (folder / WORK / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / WORK / name).write_bytes(content)
 
 

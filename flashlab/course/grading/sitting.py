@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from flashlab.course.exercise import Exercise
@@ -27,6 +28,8 @@ class Settings:
     seed: int = 0
     seconds: float = 60  # for each cell
     gigabytes: float = 2  # for each notebook
+    isolate: bool = True
+    private: tuple[Path, ...] = ()  # unreadable to a submission, even inside a readable tree
 
 
 class Sitting:
@@ -38,7 +41,10 @@ class Sitting:
         self._records: dict[str, dict[str, Any]] = {}
 
     def run(self, files: Mapping[str, bytes], cancel: threading.Event) -> None:
-        """Raises `GraderFault` or `Interrupted` if it cannot finish."""
+        """`files` are the notebook's own, by POSIX paths relative to it.
+
+        Raises `GraderFault` or `Interrupted` if it cannot finish.
+        """
         triton = any(exercise.triton for exercise in self._exercises)
         memory = int(self._settings.gigabytes * GB) + triton * _TRITON_MEMORY
         crashed: set[Cell | str] = set()
