@@ -6,25 +6,46 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.text import Text
 
 from flashlab.course import catalogue, extras
-from flashlab.course.grading.results import Graded, Refused
+from flashlab.course.grading.results import NothingToGrade, Refused, Results
 
 if TYPE_CHECKING:
-    from flashlab.course.grading.owners import Submission
+    from flashlab.course.grading.intake import Found
+    from flashlab.course.grading.outputs import Outputs
     from flashlab.course.grading.sitting import Settings
 
 UNSOLVED, GRADER_FAULT, INTERRUPTED = 1, 3, 130  # exit statuses; click's usage errors are 2
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
+_NOT_GRADED = "Your work was not graded."
+_STOPPED = "The grader was stopped before it finished, perhaps at a limit of time or memory."
+
+
+class _Grade(click.Command):
+    """A student on Gradescope sees only its results file, so whatever goes wrong goes there."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        given = list(args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            read = self.make_context(
+                ctx.info_name, given, resilient_parsing=True, ignore_unknown_options=True
+            ).params
+            with suppress(Refused):
+                outputs = _outputs({"gradescope": read["gradescope"]}, [read["assignment"]])
+                outputs.tell_gradescope(f"{_NOT_GRADED} {error.format_message()}")
+            raise
 
 
 def _positive(context: click.Context, option: click.Parameter, value: float) -> float:
@@ -33,15 +54,15 @@ def _positive(context: click.Context, option: click.Parameter, value: float) -> 
     return value
 
 
-@click.command()
+@click.command(cls=_Grade)
 @click.argument(
     "paths", metavar="[PATH]...", nargs=-1, type=click.Path(exists=True, path_type=Path)
 )
 @click.option(
     "--assignment",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A TOML file that picks exercises and their points. Without one, every lesson that "
-    "anyone handed in counts.",
+    help="A TOML file that picks exercises and their points. Without one, the lessons that "
+    "most students handed in count.",
 )
 @click.option("--json", type=_FILE, help="Write every mark and message.")
 @click.option("--csv", type=_FILE, help="Write a row for each student.")
@@ -80,6 +101,11 @@ def _positive(context: click.Context, option: click.Parameter, value: float) -> 
     type=click.IntRange(1),
     help="Notebooks to run at once. By default one for each core, as memory allows.",
 )
+@click.option(
+    "--no-isolation",
+    is_flag=True,
+    help="Run the notebooks with your rights: your files, your network and each other's work.",
+)
 def grade(
     paths: tuple[Path, ...],
     assignment: Path | None,
@@ -88,6 +114,7 @@ def grade(
     timeout: float,
     memory: float,
     jobs: int | None,
+    no_isolation: bool,
     **files: Any,
 ) -> None:
     """Score exercise notebooks: your own, or a class's.
@@ -95,62 +122,129 @@ def grade(
     With no PATH, it shows your progress and what to do next. A PATH is a notebook, a folder of
     them, a folder for each student, or a zip from Canvas or Moodle.
 
-    It runs the notebooks with your rights, and is no sandbox.
+    Each notebook runs isolated from your files and the network. On a machine that cannot do that,
+    other people's work needs --no-isolation. A file that a report replaces is kept in
+    flashlab-backups, beside it.
 
     Exits with 0 whatever the scores, or with 3 if a fault of its own left something ungraded.
     """
-    if missing := [name for name in extras.missing() if name not in ("jupyterlab", "ipywidgets")]:
-        raise click.ClickException(f"Grading needs more packages: {extras.pip_install(*missing)}")
-    from flashlab.course.grading import assignment as assignments
-    from flashlab.course.grading import intake, terminal
-    from flashlab.course.grading.outputs import Outputs
-    from flashlab.course.grading.sitting import Settings
-
-    own, outputs = None if paths else _own_exercises(), Outputs(**files)
     with ExitStack() as stack:
-        try:
-            chosen = assignments.load(assignment) if assignment else assignments.Assignment()
-            known = catalogue.exercises() | {e.name: e for e in chosen.exercises}
-            submissions = intake.find([own] if own else paths, known.values(), stack)
-            if own or (outputs.gradescope and not intake.is_plainly_a_class(submissions)):
-                submissions = [intake.as_one(submissions)]
-            outputs.prepare(submissions, inputs=[*paths, assignment, chosen.own_file])
-        except Refused as refusal:
-            raise click.UsageError(str(refusal)) from None
-        settings = Settings(chosen, seed, timeout, memory)
-        cancel = stack.enter_context(_stopping_gently())
-        students = _run(submissions, settings, jobs, cancel)
-        reached = {each.student for each in students}
-        not_reached = [each.student for each in submissions if each.student not in reached]
-        failures = outputs.write(
-            students, not_reached, settings
-        )  # before a closed pipe can stop it
+        outputs = stack.enter_context(_reporting(files, [*paths, assignment]))
+        needed = [name for name in extras.missing() if name not in ("jupyterlab", "ipywidgets")]
+        if needed:
+            said = f"Grading needs more packages: {extras.pip_install(*needed)}"
+            raise click.ClickException(said)
+        from flashlab.course.grading import assignment as assignments
+        from flashlab.course.grading import intake
+        from flashlab.course.grading.sitting import Settings
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a letter of some name
-        sys.stdout.reconfigure(errors="replace")
-    console = Console(highlight=False)
-    if len(students) != 1 or not_reached:
-        shown = terminal.of_a_class(students)
-    else:
-        shown = terminal.progress(students[0], own) if own else terminal.of_one(students[0])
-    for part in shown:
-        console.print(part)
+        own = None if paths else _own_exercises()
+        paths = (own,) if own else paths
+        chosen = assignments.load(assignment) if assignment else assignments.Assignment()
+        known = catalogue.exercises() | {e.name: e for e in chosen.exercises}
+        ours = [*outputs.paths, *filter(None, (assignment, chosen.own_file))]
+        found = intake.find(paths, known.values(), stack, ours)
+        may_run_anywhere = bool(outputs.gradescope) or _is_own_work(paths, found)
+        if outputs.gradescope and found.is_a_class(side_by_side=False):
+            names = ", ".join(each.student for each in found.submissions[:3])
+            raise NothingToGrade(
+                f"--gradescope is for one student's work, and there are {len(found.submissions)} "
+                f"here ({names}). Hand in one notebook for each lesson."
+            )
+        if own or outputs.gradescope:
+            found = found.as_one()
+        isolate = not no_isolation and _can_isolate(or_refuse=not may_run_anywhere)
+        outputs.prepare()
+        private = (*(path.resolve() for path in paths), *outputs.private)
+        settings = Settings(chosen, seed, timeout, memory, isolate=isolate, private=private)
+        cancel = stack.enter_context(_stopping_gently())
+        results = _run(found, settings, jobs, cancel)
+        failures = outputs.write(results, chosen.title, seed)  # before a closed pipe can stop it
+        if not results.students:
+            outputs.tell_gradescope(f"{_NOT_GRADED} Grading was interrupted.")
+
+    _show(results, own)
+    if outputs.paths and results.students and not failures:
+        click.echo(f"Wrote {', '.join(map(str, outputs.paths))}")
+    _say_what_was_kept(outputs)
     if failures:
         raise click.ClickException("\n".join(failures))
-    if outputs.paths:
-        click.echo(f"Wrote {', '.join(map(str, outputs.paths))}")
-    sys.exit(_status(students, len(not_reached), cancel.is_set(), require_all))
+    sys.exit(_status(results, cancel.is_set(), require_all))
+
+
+def _outputs(files: Mapping[str, Any], inputs: Sequence[Path | None]) -> "Outputs":
+    from flashlab.course.grading.outputs import Outputs
+
+    outputs = Outputs(**files)
+    outputs.check(inputs)
+    return outputs
+
+
+@contextmanager
+def _reporting(files: Mapping[str, Any], inputs: Sequence[Path | None]) -> Iterator["Outputs"]:
+    """The reports' places. Gradescope's holds a cause from the start, in case this is killed."""
+    outputs = None
+    try:
+        outputs = _outputs({"gradescope": files["gradescope"]}, inputs)
+        outputs = _outputs(files, inputs)
+        if failure := outputs.tell_gradescope(f"{_NOT_GRADED} {_STOPPED}", final=False):
+            raise Refused(failure)
+        yield outputs
+    except BaseException as error:
+        if outputs:
+            score = 0 if isinstance(error, NothingToGrade) else None
+            outputs.tell_gradescope(f"{_NOT_GRADED} {_cause(error)}", score)
+            _say_what_was_kept(outputs)
+        if isinstance(error, Refused):
+            raise click.UsageError(str(error)) from None
+        raise
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "Grading was interrupted."
+    if isinstance(error, Refused | click.ClickException):
+        return str(error)
+    return f"That is a fault of the grader's. {type(error).__name__}: {error}"
+
+
+def _workspace() -> Path | None:
+    here = Path.cwd()
+    folders = (f for f in (here, *here.parents) if any(f.glob("exercises/[0-9][0-9]_*.ipynb")))
+    return next(folders, None)
 
 
 def _own_exercises() -> Path:
-    here = Path.cwd()
-    for folder in here, *here.parents:
-        if any((folder / "exercises").glob("[0-9][0-9]_*.ipynb")):
-            return Path(os.path.relpath(folder / "exercises"))
-    raise click.UsageError(
+    if workspace := _workspace():
+        return Path(os.path.relpath(workspace / "exercises"))
+    raise Refused(
         "There is no exercises folder here or above. Run this in your copy of the course, name a "
         "PATH to grade, or start a copy with: flashlab init DIR"
     )
+
+
+def _is_own_work(paths: Sequence[Path], found: "Found") -> bool:
+    """In the current workspace, and not a class or an export that was put there."""
+    workspace = _workspace()
+    if not workspace or any(each.exported for each in found.submissions):
+        return False
+    if [path.resolve() for path in paths] == [(workspace / "exercises").resolve()]:
+        return not found.is_a_class(side_by_side=True)  # a spare copy may have any name
+    inside = all(path.resolve().is_relative_to(workspace.resolve()) for path in paths)
+    return inside and len(found.submissions) == 1
+
+
+def _can_isolate(or_refuse: bool) -> bool:
+    from flashlab.course.grading import isolation
+
+    why = isolation.unavailable()
+    if why and or_refuse:
+        raise Refused(
+            "This may be other people's work, and this machine cannot isolate it: "
+            f"{why.rstrip('.')}. Grade it on a Linux machine that can, or give --no-isolation "
+            "to let its code run with your rights."
+        )
+    return not why
 
 
 @contextmanager
@@ -166,11 +260,8 @@ def _stopping_gently() -> Iterator[threading.Event]:
 
 
 def _run(
-    submissions: Sequence["Submission"],
-    settings: "Settings",
-    jobs: int | None,
-    cancel: threading.Event,
-) -> list[Graded]:
+    found: "Found", settings: "Settings", jobs: int | None, cancel: threading.Event
+) -> Results:
     from flashlab.course.grading import batch
 
     console = Console(stderr=True)
@@ -184,14 +275,42 @@ def _run(
                 click.echo(f"Graded {done} of {total} notebooks", err=True)
 
         jobs = jobs or batch.default_jobs(settings)
-        return batch.grade(submissions, settings, jobs=jobs, cancel=cancel, progress=progress)
+        return batch.grade(found, settings, jobs=jobs, cancel=cancel, progress=progress)
 
 
-def _status(students: Sequence[Graded], not_reached: int, stopped: bool, require_all: bool) -> int:
-    marks = [mark for each in students for mark in each.marks]
+def _show(results: Results, own: Path | None) -> None:
+    from flashlab.course.grading import terminal
+
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a letter of some name
+        sys.stdout.reconfigure(errors="replace")
+    console, students = Console(highlight=False), results.students
+    if len(students) != 1 or results.not_reached:
+        shown = terminal.of_a_class(students)
+    else:
+        shown = terminal.progress(students[0], own) if own else terminal.of_one(students[0])
+    for part in (*shown, *map(Text, results.notes)):
+        console.print(part)
+
+
+def _say_what_was_kept(outputs: "Outputs") -> None:
+    def shown(path: Path) -> Path:
+        return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+    for folder in dict.fromkeys(copy.parent for copy in outputs.kept.values()):
+        here = {path: copy for path, copy in outputs.kept.items() if copy.parent == folder}
+        if len(here) > 3:
+            click.echo(f"The {len(here)} earlier files are kept in {shown(folder)}")
+            continue
+        for path, copy in here.items():
+            click.echo(f"The earlier {path.name} is kept as {shown(copy)}")
+
+
+def _status(results: Results, stopped: bool, require_all: bool) -> int:
+    marks = [mark for each in results.students for mark in each.marks]
     if stopped:
-        said = f"Interrupted, with {not_reached} of {len(students) + not_reached} not reached."
-        click.echo(f"{said} The results so far are kept.", err=True)
+        left, done = len(results.not_reached), len(results.students)
+        kept = "The results so far are kept." if done else "There are no results to keep."
+        click.echo(f"Interrupted, with {left} of {done + left} not reached. {kept}", err=True)
         return INTERRUPTED
     if withheld := sum(mark.points is None for mark in marks):
         click.echo(f"Faults of the grader's left {withheld} marks blank; see above.", err=True)

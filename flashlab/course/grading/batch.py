@@ -1,29 +1,30 @@
 """Grade a class: decide what counts for each student, and run the notebooks in parallel."""
 
+import itertools
 import os
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import psutil
 
-from flashlab.course import catalogue
 from flashlab.course.exercise import Exercise
-from flashlab.course.grading import notebook
-from flashlab.course.grading.files import MB, File, Unreadable
+from flashlab.course.grading import attachments, class_lessons, notebook
+from flashlab.course.grading.files import File, Unreadable, left_out, listed
 from flashlab.course.grading.handed_in import HandedIn, counting
+from flashlab.course.grading.intake import Found
 from flashlab.course.grading.nbval_run import GraderFault, Interrupted
 from flashlab.course.grading.owners import Submission
-from flashlab.course.grading.results import Graded, Mark, Written, earned
+from flashlab.course.grading.results import Graded, Mark, Results, Written, earned
 from flashlab.course.grading.sitting import GB, Settings, Sitting
 from flashlab.course.judge import not_started
 from flashlab.kernels import runtime
 
-_MOST_MODULES, _LARGEST_MODULE = 50, MB
+_MOST_EXPLAINED = 5  # files that each get a sentence; the rest of a student's are listed
 _NO_TRITON = "Triton is not installed on this machine, and this exercise needs it."
 
 
@@ -32,7 +33,7 @@ class _Job:
     """One notebook to run."""
 
     file: File
-    modules: Sequence[File]
+    attached: Mapping[str, File]
     exercises: Sequence[Exercise]
     marks: Sequence[Mark] = ()
     notes: Sequence[str] = ()
@@ -49,6 +50,10 @@ class _Plan:
     notes: list[str] = field(default_factory=list)
     not_run: dict[HandedIn, None] = field(default_factory=dict)  # their written answers still count
 
+    @property
+    def reached(self) -> bool:
+        return not self.jobs or any(job.marks for job in self.jobs)
+
 
 def default_jobs(settings: Settings) -> int:
     """A notebook for each core, as long as each could use its memory."""
@@ -57,29 +62,20 @@ def default_jobs(settings: Settings) -> int:
     return max(1, min(cores or 1, int(room)))
 
 
-def exercises_to_grade(submissions: Sequence[Submission], settings: Settings) -> list[Exercise]:
-    """The assignment's, or else those of every lesson that anyone handed in."""
-    if settings.assignment.exercises:
-        return list(settings.assignment.exercises)
-    work = [each for submission in submissions for each in submission.work]
-    lessons = {lesson for each in work if each.sure or each.problem for lesson in each.lessons}
-    for submission in submissions:
-        if not any(each.sure for each in submission.work):
-            lessons.update(lesson for each in submission.work for lesson in each.lessons)
-    return [e for e in catalogue.exercises().values() if e.lesson in lessons or not lessons]
-
-
 def grade(
-    submissions: Sequence[Submission],
+    found: Found,
     settings: Settings,
     *,
     jobs: int,
     cancel: threading.Event,
     progress: Callable[[int, int], None] = lambda done, total: None,
-) -> list[Graded]:
+) -> Results:
     """Once `cancel` is set it soon returns, without the students that it had not reached."""
-    exercises = exercises_to_grade(submissions, settings)
-    plans = [_plan(submission, exercises) for submission in submissions]
+    exercises, notes = settings.assignment.exercises, found.notes()
+    if not exercises:
+        exercises, why = class_lessons.exercises(found.submissions)
+        notes += why
+    plans = [_plan(submission, exercises) for submission in found.submissions]
     every = [job for plan in plans for job in plan.jobs]
 
     def do(job: _Job) -> None:
@@ -94,12 +90,15 @@ def grade(
     for job in every:
         if earned(job.marks) is None:  # alone this time, in case the machine was overloaded
             do(job)
-    reached = (p for p in plans if not p.jobs or any(job.marks for job in p.jobs))
-    return [_graded(plan, exercises) for plan in reached]
+    return Results(
+        [_graded(plan, exercises) for plan in plans if plan.reached],
+        [plan.submission.student for plan in plans if not plan.reached],
+        notes,
+    )
 
 
 def _plan(submission: Submission, exercises: Sequence[Exercise]) -> _Plan:
-    plan = _Plan(submission, notes=list(filter(None, [submission.doubt])))
+    plan = _Plan(submission, notes=list(submission.notes))
     chosen: dict[HandedIn, list[Exercise]] = defaultdict(list)
     claims = {e.lesson: counting(submission.work, e.lesson) for e in exercises}
     for exercise in exercises:
@@ -119,11 +118,10 @@ def _plan(submission: Submission, exercises: Sequence[Exercise]) -> _Plan:
         else:
             chosen[files[0]].append(exercise)
     for each, its in chosen.items():
-        beside = [m for m in submission.modules if m.parts[:-1] == each.file.parts[:-1]]
-        plan.jobs.append(_Job(each.file, beside, its))
+        plan.jobs.append(_Job(each.file, attachments.of(each.file, submission), its))
     every = (each for files in claims.values() for each in files)
     plan.not_run = {e: None for e in every if e not in chosen and not e.untouched and not e.problem}
-    plan.notes += _left_out(submission, claims)
+    plan.notes += _left_out(plan, claims)
     return plan
 
 
@@ -131,7 +129,7 @@ def _problem(submission: Submission, lesson: str, files: Sequence[HandedIn]) -> 
     if files and not files[0].problem:
         if len(files) == 1:
             return ""
-        names = ", ".join("/".join(each.file.parts) for each in files)
+        names = listed([each.file for each in files])
         return f"There are {len(files)} different notebooks for {lesson}: {names}. Keep one."
     if not submission.work:
         return "Nothing that was handed in is a notebook (.ipynb)."
@@ -141,17 +139,34 @@ def _problem(submission: Submission, lesson: str, files: Sequence[HandedIn]) -> 
     return " ".join(each.problem for each in (files or nameless)[:3])
 
 
-def _left_out(submission: Submission, claims: dict[str, list[HandedIn]]) -> Iterator[str]:
-    used = [each for files in claims.values() for each in files]
-    for each in submission.work:
-        if each in used or not each.begun:
-            continue
+def _left_out(plan: _Plan, claims: Mapping[str, Sequence[HandedIn]]) -> Iterator[str]:
+    """Name each of the student's files that is not graded, given to a notebook or named yet."""
+    submission = plan.submission
+    levels = zip(*(file.parts[:-1] for file in submission.files), strict=False)
+    depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    used = {each.file for files in claims.values() for each in files if not each.problem}
+    used.update(file for job in plan.jobs for file in job.attached.values())
+    said = " ".join(plan.notes)
+    used.update(each.file for each in submission.work if each.problem and each.problem in said)
+    explained = [each for each in submission.work if each.file not in used and each.begun]
+    for each in explained[:_MOST_EXPLAINED]:
+        used.add(each.file)
+        name = listed([each.file], depth)
         if not each.lessons:
-            yield each.problem or f"{each.file.name} holds no exercise, so it was left out."
+            yield each.problem or f"{name} holds no exercise, so it was left out."
         elif others := [other for lesson in each.lessons for other in claims.get(lesson, ())]:
-            yield f"{each.file.name} was left out in favour of {others[0].file.name}."
+            yield f"{name} was left out in favour of {listed([others[0].file], depth)}."
         else:
-            yield f"{each.file.name} is for {each.lessons[0]}, which is not being graded."
+            yield f"{name} is for {each.lessons[0]}, which is not being graded."
+    blank = {each.file: None for each in submission.work if not each.begun}
+    past = {f: None for job in plan.jobs for f in attachments.within_reach(job.file, submission)}
+    for heading, these in (
+        ("Left out, with no answer begun", blank),
+        (attachments.PAST_THE_LIMITS, past),
+        ("Not used", submission.files),
+    ):
+        yield from left_out((file for file in these if file not in used), heading, depth)
+        used.update(these)
 
 
 def _do(job: _Job, settings: Settings, cancel: threading.Event) -> None:
@@ -159,20 +174,15 @@ def _do(job: _Job, settings: Settings, cancel: threading.Event) -> None:
         book = notebook.read(job.file)
         job.written = list(book.written())
         sitting = Sitting(book, job.exercises, settings)
-        sitting.run(dict(_modules(job)), cancel)
-        job.marks, job.notes = sitting.marks(), [f"{job.file.name}: {n}" for n in sitting.notes()]
+        contents, unread = attachments.read(job.attached)
+        sitting.run(contents, cancel)
+        job.marks = sitting.marks()
+        job.notes = [*unread, *(f"{job.file.name}: {note}" for note in sitting.notes())]
     except Interrupted:
         raise
     except Exception as error:  # one notebook must never end the class's run
         why = str(error) if isinstance(error, GraderFault) else f"{type(error).__name__}: {error}"
         job.marks = [Mark.withheld(exercise, why) for exercise in job.exercises]
-
-
-def _modules(job: _Job) -> Iterator[tuple[str, bytes]]:
-    for module in job.modules[:_MOST_MODULES]:
-        if module.name.removesuffix(".py").isidentifier():
-            with suppress(Unreadable):
-                yield module.name, module.read(_LARGEST_MODULE)
 
 
 def _graded(plan: _Plan, exercises: Sequence[Exercise]) -> Graded:

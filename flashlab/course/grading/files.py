@@ -2,27 +2,41 @@
 
 import functools
 import io
+import lzma
 import os
 import re
+import struct
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from flashlab.course.grading.results import Refused, printable
+from flashlab.course.grading import exports
+from flashlab.course.grading.backups import BACKUPS
+from flashlab.course.grading.results import printable
 
 MB = 2**20
 LARGEST_FILE = 25 * MB
-LARGEST_INNER_ZIP = 200 * MB
-MOST_FILES = 100_000
+# For a student's zip, which is one inside the path that was given.
+LARGEST_INNER_ZIP, LARGEST_UNPACKED, MOST_FILES = 200 * MB, 2000 * MB, 100_000
 _MOST_ZIPS_DEEP = 2  # a student's zip, in the class's
-_JUNK = {"__MACOSX", "__pycache__", "node_modules", "site-packages"}
+_MOST_FOLDERS_DEEP = 50
+_MOST_LISTED = 10
+_LITTER = re.compile(
+    r"__MACOSX|\._.*|\.DS_Store|Thumbs\.db|desktop\.ini|__pycache__|node_modules|site-packages|"
+    r"\.(git\w*|idea|ipynb_checkpoints|\w+_cache|venv|virtual_documents|vscode)|"
+    + re.escape(BACKUPS)
+)
 # What zipfile raises on a damaged, encrypted or oddly compressed archive.
-_BAD_FILE = (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error)
+_BAD_FILE = (
+    *(OSError, EOFError, OverflowError, RuntimeError, ValueError),
+    *(zipfile.BadZipFile, lzma.LZMAError, struct.error, zlib.error),
+)
 
 
 class Unreadable(Exception):
@@ -31,12 +45,14 @@ class Unreadable(Exception):
 
 @dataclass(frozen=True, eq=False)
 class File:
-    """One file, or an empty folder. A zip's files appear as if it were a folder."""
+    """One file, or with no name a folder. A zip's files appear as if it were a folder."""
 
     parts: tuple[str, ...]  # its path, from the folder or zip that was given
     size: int = 0
     opener: Callable[[], IO[bytes]] = io.BytesIO
     problem: str = ""  # known without opening it
+    source: Path | None = None  # where it, or the zip that it is in, lies on the disk
+    aside: str = ""  # why it is neither graded nor given to a notebook, as a heading for a note
 
     @property
     def name(self) -> str:
@@ -56,28 +72,62 @@ class File:
         except _BAD_FILE as error:
             raise Unreadable(f"cannot be read ({_reason(error)})") from None
 
+    @functools.cached_property
+    def head(self) -> str:
+        """Enough of its beginning to tell what kind of file it is, or nothing."""
+        with suppress(Unreadable):
+            if self.size and not self.aside:
+                return self.start(500).decode("utf-8-sig", errors="replace")
+        return ""
+
 
 def on_disk(path: Path, parts: Iterable[str] = ()) -> File:
     parts = tuple(map(clean, parts or [path.name]))
-    if not path.is_file():  # a pipe would never end
+    if not os.path.isfile(path):  # a pipe would never end
         return File(parts, problem="is not a plain file")
-    return File(parts, path.stat().st_size, lambda: path.open("rb"))
+    return File(parts, path.stat().st_size, lambda: path.open("rb"), source=path)
 
 
 def listing(path: Path, stack: ExitStack) -> list[File]:
-    """Everything under a folder or in a zip, which stays open until `stack` closes."""
+    """Everything under a folder or in a zip, which stays open until `stack` closes.
+
+    Raises `Unreadable` only for the path itself. A fault inside it is a `File` with a problem.
+    """
+    stack.callback(_open_zip.cache_clear)
     try:
         if path.is_dir():
             found = _unzipped(_walk(path), _MOST_ZIPS_DEEP)
         else:
             archive = stack.enter_context(zipfile.ZipFile(path))
-            found = _unzipped(_members(archive, (), archive.open), _MOST_ZIPS_DEEP - 1)
-        files = [file for _, file in zip(range(MOST_FILES + 1), found, strict=False)]
+            found = _unzipped(_members(archive, (), archive.open, path), _MOST_ZIPS_DEEP - 1)
+        return sorted(found, key=lambda file: file.parts)
     except _BAD_FILE as error:
-        raise Refused(f"{path} cannot be read: {_reason(error)}") from None
-    if len(files) > MOST_FILES:
-        raise Refused(f"{path} holds more than {MOST_FILES:,} files, which is the limit.")
-    return sorted(files, key=lambda file: file.parts)
+        raise Unreadable(f"cannot be read ({_reason(error)})") from None
+
+
+def listed(files: Collection[File], depth: int = 0) -> str:
+    """Their paths below `depth`, for a note. A long list is cut down to folders and a count."""
+    paths = [file.parts[depth:] for file in files]
+    for cut in range(max(map(len, paths)), 0, -1):
+        counts = Counter(path[:cut] for path in paths)
+        if len(counts) <= _MOST_LISTED:
+            break
+    whole = {path[:cut]: path for path in paths}
+    said = [
+        "/".join(whole[path]) if count == 1 else f"{'/'.join(path)}/ ({count:,} files)"
+        for path, count in counts.items()
+    ]
+    more = sum(list(counts.values())[_MOST_LISTED:])
+    return ", ".join(said[:_MOST_LISTED]) + f" and {more:,} more" * bool(more)
+
+
+def left_out(files: Iterable[File], heading: str, depth: int = 0) -> Iterator[str]:
+    """Notes that name these files, under `heading` unless they were set aside under another."""
+    reasons: dict[str, list[File]] = {}
+    for file in files:
+        if file.name:
+            reasons.setdefault(file.aside or heading, []).append(file)
+    return (f"{reason}: {listed(these, depth)}." for reason, these in reasons.items())
 
 
 def clean(name: str) -> str:
@@ -85,67 +135,107 @@ def clean(name: str) -> str:
     return printable(re.sub(r"\s", " ", unicodedata.normalize("NFC", name)))
 
 
-def _is_junk(name: str) -> bool:
-    return name.startswith(".") or name in _JUNK
+def _closed(parts: tuple[str, ...]) -> File | None:
+    """What stands for this file or folder in a listing, if it is not to be opened."""
+    *above, name = parts = tuple(map(clean, parts))
+    if _LITTER.fullmatch(name):
+        return File((*above, ""))
+    # Someone with one name is often enrolled with a full stop for the other.
+    if re.match(r"\.\S", name) and not exports.parse(name):
+        return File(parts, aside="Hidden, so not opened")
+    if len(parts) > _MOST_FOLDERS_DEEP:
+        return File(parts, aside=f"More than {_MOST_FOLDERS_DEEP} folders deep, so not opened")
+    return None
 
 
 def _walk(root: Path) -> Iterator[File]:
-    closed: list[OSError] = []
-    seen: set[str] = set()
-    for folder, folders, names in os.walk(root, onerror=closed.append, followlinks=True):
-        parts, real = Path(folder).relative_to(root).parts, os.path.realpath(folder)
-        if real in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        # A link may stand for a student's folder. One inside that could lead to another's work.
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not _is_junk(name) and not (parts and Path(folder, name).is_symlink())
-        )
-        names = [name for name in names if not _is_junk(name)]
-        if parts and not names and not folders:
-            yield File((*map(clean, parts), ""))
-        for name in names:
-            yield on_disk(Path(folder, name), (*parts, name))
-    for error in closed:
+    unreadable: list[OSError] = []
+    real_root = root.resolve()
+    for folder, folders, names in os.walk(root, onerror=unreadable.append, followlinks=True):
+        parts, below = Path(folder).relative_to(root).parts, set(folders)
+        if parts:
+            yield File((*map(clean, parts), ""), source=Path(folder))
+        for name in [*folders, *names]:
+            path = Path(folder, name)
+            if file := _closed((*parts, name)) or _link(path, (*parts, name), real_root):
+                below.discard(name)
+                yield from [file] if file.name else []
+            elif name not in below:
+                yield on_disk(path, (*parts, name))
+        folders[:] = below
+    for error in unreadable:
         parts = Path(error.filename).relative_to(root).parts
         if not parts:
             raise error
         yield File((*map(clean, parts), "the folder"), problem=f"cannot be read ({error.strerror})")
 
 
+def _link(path: Path, parts: tuple[str, ...], root: Path) -> File | None:
+    """A link may stand for a student's folder or file. Others could lead to a classmate's work."""
+    if not path.is_symlink():
+        return None
+    target = Path(os.path.realpath(path))
+    inside = target.is_relative_to(root) or root.is_relative_to(target)
+    if inside or (len(parts) > 1 and os.path.isdir(target)):
+        return File(tuple(map(clean, parts)), aside="A link, so not followed")
+    return None
+
+
 def _members(
-    archive: zipfile.ZipFile, under: tuple[str, ...], opener: Callable[[zipfile.ZipInfo], IO[bytes]]
+    archive: zipfile.ZipFile,
+    under: tuple[str, ...],
+    opener: Callable[[zipfile.ZipInfo], IO[bytes]],
+    source: Path | None,
 ) -> Iterator[File]:
+    closed: set[tuple[str, ...]] = set()
     for member in archive.infolist():
         name = member.filename
         if not member.flag_bits & 0x800:  # macOS writes UTF-8 and does not say so
             with suppress(UnicodeError):
                 name = name.encode("cp437").decode()
-        parts = [clean(part) for part in re.split(r"[/\\]", name) if part not in ("", ".", "..")]
-        if parts and not any(map(_is_junk, parts)):
-            parts += [""] * name.endswith(("/", "\\"))
-            yield File((*under, *parts), member.file_size, functools.partial(opener, member))
+        parts = under
+        for part in (part for part in re.split(r"[/\\]", name) if part not in ("", ".", "..")):
+            parts += (clean(part),)
+            if file := _closed(parts):
+                if file.parts not in closed:
+                    closed.add(file.parts)
+                    yield file
+                break
+        else:
+            if parts != under:
+                parts += ("",) * name.endswith(("/", "\\"))
+                yield File(parts, member.file_size, functools.partial(opener, member), "", source)
 
 
 def _unzipped(files: Iterable[File], depth: int) -> Iterator[File]:
     for file in files:
-        if not file.name.lower().endswith(".zip"):
+        if file.aside or not file.name.lower().endswith(".zip"):
             yield file
             continue
         try:
             if not depth:
                 raise Unreadable("is a zip inside too many other zips")
-            with _open_zip(file) as archive:
-                under = (*file.parts[:-1], file.name[:-4])
-                inner = list(_members(archive, under, functools.partial(_open_member, file)))
-            yield from _unzipped(inner or [File((*under, ""))], depth - 1)
+            under = (*file.parts[:-1], file.name[:-4])
+            opener = functools.partial(_open_member, file)
+            inside = _unzipped(_members(_open_zip(file), under, opener, file.source), depth - 1)
+            yield from _within_limits(inside) or [File((*under, ""))]
         except Unreadable as why:
             yield File(file.parts, problem=str(why))
 
 
+def _within_limits(files: Iterable[File]) -> list[File]:
+    taken, size = [], 0
+    for file in files:
+        taken.append(file)
+        size += file.size
+        if len(taken) > MOST_FILES:
+            raise Unreadable(f"holds more than {MOST_FILES:,} files, which is the limit")
+        if size > LARGEST_UNPACKED:
+            raise Unreadable(f"holds more than {LARGEST_UNPACKED // MB:,} MB, which is the limit")
+    return taken
+
+
+@functools.lru_cache(_MOST_ZIPS_DEEP)  # one student's, so that a class's zips are not all held
 def _open_zip(file: File) -> zipfile.ZipFile:
     try:
         return zipfile.ZipFile(io.BytesIO(file.read(LARGEST_INNER_ZIP)))
@@ -154,8 +244,7 @@ def _open_zip(file: File) -> zipfile.ZipFile:
 
 
 def _open_member(file: File, member: zipfile.ZipInfo) -> IO[bytes]:
-    with _open_zip(file) as archive:  # afresh each time, so that a class's zips are not all held
-        return archive.open(member)
+    return _open_zip(file).open(member)
 
 
 def _reason(error: BaseException) -> str:

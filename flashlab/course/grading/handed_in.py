@@ -12,6 +12,8 @@ from flashlab.course.grading.names import lesson_pattern
 
 # Files that a student may have meant as their work. Of these, only notebooks can be graded.
 _MEANT = re.compile(r"\.(ipynb(\.\w+)?|html?|pdf|docx?|zip|rar|7z|tgz|tar(\.gz)?)$", re.I)
+_NOTEBOOK = re.compile(r'\s*\{.*"(cell_type|kernelspec|nbformat)"|\s*\{\s*"cells"', re.S)
+_IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from|%run)[ \t]+\S+|\bimport[ \t]+[\w., \t]+", re.M)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,7 @@ class HandedIn:
     untouched: bool = False  # it is exactly as it was handed out
     digest: bytes = b""  # of its code
     length: int = 0  # of all its text
+    imports: frozenset[str] = frozenset()
     problem: str = ""  # a sentence on why it cannot be graded
 
 
@@ -33,7 +36,15 @@ def looks_like_work(name: str) -> bool:
 
 
 def is_meant_as_work(file: File) -> bool:
-    return bool(file.problem) or looks_like_work(file.name)
+    """Whatever it is called, a notebook is one."""
+    if file.aside:
+        return False
+    return bool(file.problem or looks_like_work(file.name) or _NOTEBOOK.match(file.head))
+
+
+def imported_by(source: str) -> frozenset[str]:
+    """The modules and packages that it may import or %run, and a few words that are neither."""
+    return frozenset(re.findall(r"\w+", " ".join(_IMPORT.findall(source))))
 
 
 def examine(file: File, exercises: Collection[Exercise]) -> HandedIn:
@@ -59,6 +70,7 @@ def examine(file: File, exercises: Collection[Exercise]) -> HandedIn:
         untouched=book.untouched,
         digest=hashlib.sha256(repr([cell.source.strip() for cell in book.code]).encode()).digest(),
         length=sum(len(cell.source) for cell in book.cells),
+        imports=imported_by("\n".join(cell.source for cell in book.code)),
     )
 
 

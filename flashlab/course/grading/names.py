@@ -1,4 +1,4 @@
-"""What the name of a file or a folder says: an export's student, a signature, or nothing."""
+"""What is left of a file's or a folder's name that could be a person's."""
 
 import re
 from collections.abc import Collection
@@ -6,44 +6,46 @@ from typing import NamedTuple
 
 from flashlab.course.exercise import lesson_number
 
-_MOODLE = re.compile(r"(?P<name>.+)_(?P<id>\d+)_assignsubmission_(?:file|onlinetext)_?")
-_CANVAS = re.compile(
-    r"(?P<name>.+?)_(?:LATE_|late_)?(?P<id>\d{3,})_(?:(?P<upload>\d{3,})_|(?:text|link)\.html$)"
-)
-
-# Words that say what a file is, and not whose. Those of the first kind may carry a number.
-_NUMBERED = (
-    "assignment|attempt|copy|draft|ex|exercise|homework|hw|lab|lesson|part|try|untitled|v|week"
-)
-_PLAIN = (
-    "answers?|backup|class|code|copy of|course|data|docs|done|exercises|figures|final|flashlab|"
-    "handout|images|late|mine|my|new|notebooks?|old|readme|report|solutions?|solved|src|students|"
-    "submissions?|submitted|work|writeup"
-)
-_WORD = rf"(?:(?:{_NUMBERED})[ _-]?\d{{0,2}}|{_PLAIN}|\(\d+\))"
-_GAP = r"[ _.-]"
-_AT_THE_ENDS = re.compile(
-    rf"^(?:{_GAP}*{_WORD}(?={_GAP}|\(|$))+|(?:(?:{_GAP}+|(?=\()){_WORD})+$", re.I
+_GAP, _GAPS = r"[ _.-]", " _.-"
+# docs/teaching.md lists all of these. None of them may be anybody's name or initial.
+_COPY_MARKS = re.compile(rf"^(?:copy of )+|(?:{_GAP}?\(\d+\)|{_GAP}+copy ?\d*)+$", re.I)
+_LABEL = rf"(?:(?:assignment|exercises?|homework|hw|lab|lesson|week){_GAP}?\d{{0,2}}|final|late)"
+_LABEL_AT_AN_END = re.compile(rf"^{_LABEL}(?:{_GAP}+|$)|{_GAP}{_LABEL}$", re.I)
+# These are nobody's whole name. As a part of one, they are kept.
+_NOBODY = re.compile(
+    r"(?:answers?|backups?|class|code|course|data|docs|draft|figures|flashlab|handout|images|"
+    r"notebooks?|old|readme|report|solutions?|src|students|submissions?|submitted|untitled\d*|"
+    r"work|writeup|(?:attempt|part|try|v)[ _.-]?\d{1,2})",
+    re.I,
 )
 
 
-class Exported(NamedTuple):
-    student: str
-    id: str
-    original: str  # the name that the student gave the file
+class Signature(NamedTuple):
+    name: str  # empty if it could not be a person's
+    spelled: str  # the same, with any labels such as hw2 left on
+    beside_a_lesson: bool
 
 
-def exported(names: Collection[str]) -> dict[str, Exported]:
-    """Those of a folder's entries that Canvas or Moodle named."""
-    moodle = {name: match for name in names if (match := _MOODLE.match(name))}
-    canvas = {name: match for name in names if (match := _CANVAS.match(name))}
-    uploads = [match["upload"] for match in canvas.values() if match["upload"]]
-    if len(set(uploads)) < len(uploads):  # Canvas numbers each upload, so these are something else
-        canvas = {}
-    return {
-        name: Exported(match["name"], match["id"], name[match.end() :])
-        for name, match in (canvas | moodle).items()
-    }
+def signature(text: str, lessons: Collection[re.Pattern[str]]) -> Signature:
+    rest, found = without_copy_marks(text), 0
+    for pattern in lessons:
+        rest, count = pattern.subn("", rest)
+        found += count
+    if found:  # -1 is what Canvas adds to a second upload
+        rest = "" if re.fullmatch(r"-\d", rest) else re.sub(rf"({_GAP}){_GAP}+", r"\1", rest)
+    name = spelled = rest.strip(_GAPS)
+    while _LABEL_AT_AN_END.search(name):
+        name = _LABEL_AT_AN_END.sub("", name).strip(_GAPS)
+    return Signature("" if _NOBODY.fullmatch(name) else name, spelled, bool(found))
+
+
+def is_a_label(text: str) -> bool:
+    """Whether it is a bare hw or week, so that a number after it is not a person's."""
+    return text.isalpha() and bool(re.fullmatch(_LABEL, text, re.I))
+
+
+def without_copy_marks(text: str) -> str:
+    return _COPY_MARKS.sub("", text)
 
 
 def lesson_pattern(lesson: str) -> re.Pattern[str]:
@@ -60,19 +62,8 @@ def number_pattern(lesson: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![^\W_]){number}(?![^\W_])")
 
 
-def has_number(path: str, lesson: str) -> bool:
-    """Whether it gives the lesson's number, other than in the lesson's name."""
-    return bool(number_pattern(lesson).search(lesson_pattern(lesson).sub("", path)))
-
-
-def signature(name: str, lessons: Collection[re.Pattern[str]]) -> tuple[str, bool]:
-    """What is left of a name that could be a person's, and whether it named a lesson."""
-    rest, named_one = name, False
-    for pattern in lessons:
-        rest, count = pattern.subn("", rest)
-        named_one |= bool(count)
-    rest = _AT_THE_ENDS.sub("", rest.strip(" _.-")).strip(" _.-")
-    return "" if named_one and re.fullmatch(r"\d", rest) else rest, named_one
+def words(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^\W_]+", name.casefold()))
 
 
 def stem(file_name: str) -> str:

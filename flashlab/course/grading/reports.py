@@ -3,16 +3,28 @@
 import csv
 import io
 import json
-from collections.abc import Sequence
+import re
 from dataclasses import asdict
 from typing import Any
 
-from flashlab.course.grading.results import Graded
+from flashlab.course.grading.results import Graded, Results, printable
 
 FORMAT = 1
+_INTERRUPTED = "Grading was interrupted before it reached this student."
+# How each of these begins, even after a spreadsheet has saved it, and how a feedback page does.
+_REPORT = re.compile(
+    r"\W*student\W+id\W+score\W+max_score\b"
+    r'|\s*\{\s*"(format": \d+,\s*"submissions|output_format": "text",\s*"output)"'
+    r'|.{,200}<meta name="generator" content="flashlab grade">',
+    re.S,
+)
 
 
-def as_json(students: Sequence[Graded], not_reached: Sequence[str] = ()) -> str:
+def is_a_report(head: str) -> bool:
+    return bool(_REPORT.match(head))
+
+
+def as_json(results: Results) -> str:
     submissions = [
         {
             "student": each.student,
@@ -21,16 +33,15 @@ def as_json(students: Sequence[Graded], not_reached: Sequence[str] = ()) -> str:
             "exercises": list(map(asdict, each.marks)),
             **_if_any(id=each.id, notes=each.notes),
         }
-        for each in students
+        for each in results.students
     ]
-    return _dumps(
-        {"format": FORMAT, "submissions": submissions, **_if_any(not_reached=not_reached)}
-    )
+    more = _if_any(not_reached=results.not_reached, notes=results.notes)
+    return _dumps({"format": FORMAT, "submissions": submissions, **more})
 
 
-def as_csv(students: Sequence[Graded]) -> str:
+def as_csv(results: Results) -> str:
     """A cell is blank where a fault of the grader's left no mark."""
-    writer = csv.writer(text := io.StringIO())
+    writer, students = csv.writer(text := io.StringIO()), results.students
     names = [mark.name for mark in students[0].marks] if students else []
     writer.writerow(["student", "id", "score", "max_score", *names, "notes"])
     for each in students:
@@ -39,12 +50,14 @@ def as_csv(students: Sequence[Graded]) -> str:
         writer.writerow(
             [_text(each.student), each.id, each.score, each.max_score, *points, _text(notes)]
         )
+    for name in results.not_reached:
+        writer.writerow([_text(name), "", "", "", *[""] * len(names), _INTERRUPTED])
     return text.getvalue()
 
 
 def as_gradescope(student: Graded) -> str:
     """With no score at all, Gradescope reports an autograder failure and not a zero."""
-    results: dict[str, Any] = {"output": "\n".join(problems(student)), "output_format": "text"}
+    results: dict[str, Any] = {"output_format": "text", "output": "\n".join(problems(student))}
     if student.score is not None:
         results["score"] = student.score
         results["tests"] = [
@@ -59,6 +72,12 @@ def as_gradescope(student: Graded) -> str:
             for mark in student.marks
         ]
     return _dumps(results)
+
+
+def gradescope_failure(cause: str, score: float | None = None) -> str:
+    """For a run that marked nothing."""
+    scored = {} if score is None else {"score": score}
+    return _dumps({"output_format": "text", "output": printable(cause), **scored})
 
 
 def problems(student: Graded) -> list[str]:

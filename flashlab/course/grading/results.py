@@ -13,6 +13,10 @@ class Refused(ValueError):
     """Grading cannot start, for a reason that whoever asked for it can mend."""
 
 
+class NothingToGrade(Refused):
+    """The reason lies in what was handed in, and not in how the grader was set up."""
+
+
 @dataclass(frozen=True)
 class Mark:
     name: str
@@ -21,6 +25,11 @@ class Mark:
     points: float | None  # None if that was no fault of the student's
     max_points: float
     message: str
+
+    def __post_init__(self) -> None:
+        """Points come from a process that ran the student's code, so they are held in range."""
+        if self.points is not None and not 0 <= self.points <= self.max_points:
+            object.__setattr__(self, "points", self.max_points if self.points > 0 else 0)
 
     @classmethod
     def of(cls, exercise: Exercise, status: Status, message: str, points: float = 0) -> "Mark":
@@ -54,6 +63,15 @@ class Graded:
     @property
     def max_score(self) -> float:
         return on_offer(self.marks)
+
+
+@dataclass(frozen=True)
+class Results:
+    """All that one run gives."""
+
+    students: Sequence[Graded]
+    not_reached: Sequence[str] = ()  # students, after an interruption
+    notes: Sequence[str] = ()  # about the class: files that are nobody's, the lessons that count
 
 
 def earned(marks: Sequence[Mark]) -> float | None:

@@ -1,15 +1,21 @@
 """Notebooks as students hand them in, and ways to grade them."""
 
 import copy
+import io
 import json
 import re
 import subprocess
 import sys
 import threading
+import zipfile
 from contextlib import ExitStack
 
+from click.testing import CliRunner
+
+from flashlab.cli import main
 from flashlab.course.catalogue import exercises
 from flashlab.course.grading import batch, intake
+from flashlab.course.grading.results import Mark
 from flashlab.course.grading.sitting import Settings
 from flashlab.course.handout import without_answers
 from tests.course.helpers import marks, notebook
@@ -81,14 +87,46 @@ def write(folder, files):
     return folder
 
 
-def graded(*paths, jobs=1, **options):
-    """Each student's `Graded`, by name."""
+def zipped(contents):
+    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in contents.items():
+            archive.writestr(name, as_bytes(content))
+    return data.getvalue()
+
+
+def results_of(*paths, jobs=1, **options):
     settings = Settings(**options)
     known = exercises() | {e.name: e for e in settings.assignment.exercises}
     with ExitStack() as stack:
         found = intake.find(paths, known.values(), stack)
-        students = batch.grade(found, settings, jobs=jobs, cancel=threading.Event())
-    return {each.student: each for each in students}
+        return batch.grade(found, settings, jobs=jobs, cancel=threading.Event())
+
+
+def graded(*paths, **options):
+    """Each student's `Graded`, by name."""
+    return {each.student: each for each in results_of(*paths, **options).students}
+
+
+def without_kernels(monkeypatch):
+    """Every notebook fails without being run. Gives a list of what each run was given."""
+    runs = []
+
+    class Sitting:
+        def __init__(self, book, exercises, settings):
+            self.book, self.exercises, self.settings = book, exercises, settings
+
+        def run(self, files, cancel):
+            self.files = files
+            runs.append(self)
+
+        def marks(self):
+            return [Mark.of(exercise, "failed", "It was not run.") for exercise in self.exercises]
+
+        def notes(self):
+            return []
+
+    monkeypatch.setattr(batch, "Sitting", Sitting)
+    return runs
 
 
 def graded_alone(folder, book, **options):
@@ -102,6 +140,11 @@ def by_name(student):
 
 def lost(student):
     return [mark.name for mark in student.marks if mark.status != "passed"]
+
+
+def invoke(*arguments):
+    """The command, in this process."""
+    return CliRunner().invoke(main, ["grade", *map(str, arguments)], env={"COLUMNS": "200"})
 
 
 def command(*arguments, **options):

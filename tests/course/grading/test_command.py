@@ -10,19 +10,23 @@ import time
 
 import psutil
 import pytest
-from click.testing import CliRunner
 
-from flashlab.cli import main
 from flashlab.course.catalogue import exercises
+from flashlab.course.grading import isolation
 from flashlab.kernels import runtime
 from tests.course.grading.classroom import (
     COMMAND,
     FILE,
     blank,
+    by_name,
+    cell_of,
     command,
+    graded,
+    invoke,
     solved,
     typical,
     with_cells,
+    without_kernels,
     write,
 )
 from tests.notebook_files import ROOT
@@ -33,14 +37,10 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def grade(*arguments):
-    return CliRunner().invoke(main, ["grade", *map(str, arguments)], env={"COLUMNS": "200"})
-
-
 def test_a_class_with_every_report(tmp_path):
     contents = {f"=SUM(A1)/{FILE}": typical(), f"bo/{FILE}": blank(), f"<b>cy/{FILE}": b"{"}
     write(tmp_path, contents)
-    run = grade(".", "--json", "g.json", "--csv", "g.csv", "--feedback", "out/pages")
+    run = invoke(".", "--json", "g.json", "--csv", "g.csv", "--feedback", "out/pages")
     assert run.exit_code == 0, run.output
     assert f"<b>cy: {FILE} is cut short" in run.output
     cy, ana, bo = json.loads((tmp_path / "g.json").read_bytes())["submissions"]
@@ -56,31 +56,31 @@ def test_a_class_with_every_report(tmp_path):
 def test_its_own_pages_are_not_taken_for_a_student(tmp_path):
     write(tmp_path, {f"ana/{FILE}": blank(), f"bo/{FILE}": blank()})
     for _ in range(2):
-        assert grade(".", "--feedback", "pages", "--json", "g.json").exit_code == 0
+        assert invoke(".", "--feedback", "pages", "--json", "g.json").exit_code == 0
     assert len(json.loads((tmp_path / "g.json").read_bytes())["submissions"]) == 2
 
 
 def test_with_no_path_it_finds_the_course_from_inside(tmp_path, monkeypatch):
-    assert "flashlab init DIR" in grade().output
+    assert "flashlab init DIR" in invoke().output
     write(tmp_path, {f"exercises/{FILE}": blank(), f"solutions/{FILE}": solved()})
     write(tmp_path, {"exercises/a.ipynb": blank(), "exercises/b.ipynb": blank()})
     monkeypatch.chdir(tmp_path / "solutions")
-    run = grade()
+    run = invoke()
     assert run.exit_code == 0
     assert f"Next: read ../notebooks/{FILE}, then do online_softmax_stats" in run.output
-    assert grade("--require-all").exit_code == 1
+    assert invoke("--require-all").exit_code == 1
 
 
 def test_one_student_on_gradescope(tmp_path):
     write(tmp_path, {"submission/attn.ipynb": solved(), "submission/proof.pdf": b"%PDF"})
-    run = grade("submission", "--gradescope", "results/results.json", "--require-all")
+    run = invoke("submission", "--gradescope", "results/results.json", "--require-all")
     assert run.exit_code == 0, run.output
     assert json.loads((tmp_path / "results/results.json").read_bytes())["score"] == 19
 
 
 def test_a_fault_of_its_own_has_its_own_exit_status(tmp_path, monkeypatch):
     monkeypatch.setattr(runtime, "installed", lambda: False)
-    run = grade(write(tmp_path, {"7.ipynb": solved("07_triton_basics")}), "--require-all")
+    run = invoke(write(tmp_path, {"7.ipynb": solved("07_triton_basics")}), "--require-all")
     assert run.exit_code == 3
     assert "Triton is not installed" in run.output
 
@@ -97,15 +97,75 @@ def test_a_fault_of_its_own_has_its_own_exit_status(tmp_path, monkeypatch):
         (f". --json ana/{FILE}", "could replace someone's work"),
         (". --json out --csv ./out", "the same path"),
         (f". --csv ana/{FILE}/out.csv", "Cannot write"),
-        (". --gradescope out.json", "for one student's work, and there are 2 here"),
+        (". --json out --csv OUT", "the same path"),
         (f". --assignment ana/{FILE}", "not valid TOML"),
     ],
 )
 def test_bad_arguments_are_refused_before_anything_runs(arguments, message, tmp_path):
     write(tmp_path, {f"ana/{FILE}": solved(), f"bo/{FILE}": solved()})
-    run = grade(*arguments.split())
+    run = invoke(*arguments.split())
     assert (run.exit_code, message in run.output) == (2, True), run.output
     assert sorted(path.name for path in tmp_path.iterdir()) == ["ana", "bo"]
+
+
+@pytest.mark.slow
+def test_a_notebook_imports_its_own_package_and_reads_its_own_data(tmp_path):
+    answer = cell_of(book := blank(), "merge")
+    helper = f"import torch\n{cell_of(solved(), 'merge')['source']}"
+    answer["source"] = "if open('data/go.txt').read() == 'go':\n    from kit.ops import merge"
+    write(tmp_path, {f"ana/{FILE}": book, "ana/kit/ops.py": helper.encode()})
+    write(tmp_path, {"ana/data/go.txt": b"go"})
+    assert by_name(graded(tmp_path)["ana"])["merge"].status == "passed"
+
+
+A_CLASS = {f"ana/{FILE}": typical(), f"bo/{FILE}": solved()}
+
+
+@pytest.mark.parametrize(
+    ("extra", "arguments", "runs_anywhere"),
+    [
+        ({}, "", True),
+        ({}, ".", True),
+        ({}, f"exercises/{FILE}", True),
+        ({"exercises/spare.ipynb": typical()}, "", True),
+        ({"exercises/spare.ipynb": typical()}, "exercises", True),
+        ({"drafts/x.ipynb": solved()}, "drafts", True),
+        ({f"../ana/{FILE}": solved()}, "../ana --gradescope r.json", True),
+        ({f"../ana/{FILE}": solved()}, "../ana", False),
+        ({f"../ana/{FILE}": solved()}, "exercises ../ana", False),
+        ({f"class/{name}": book for name, book in A_CLASS.items()}, "class", False),
+        ({f"class/{name}": book for name, book in A_CLASS.items()}, "class/ana class/bo", False),
+        ({f"exercises/{name}": book for name, book in A_CLASS.items()}, "", False),
+        ({"exercises/ana.ipynb": solved(), "exercises/bo.ipynb": typical()}, "exercises", False),
+        ({f"late/ana_1001_5001_{FILE}": solved()}, "late", False),
+    ],
+)
+def test_only_ones_own_work_runs_where_there_is_no_isolation(
+    extra, arguments, runs_anywhere, tmp_path, monkeypatch
+):
+    runs, words = without_kernels(monkeypatch), [*arguments.split(), "--csv", "out/m.csv"]
+    monkeypatch.chdir(write(tmp_path / "mine", {f"exercises/{FILE}": typical(), **extra}))
+    monkeypatch.setattr(isolation, "unavailable", lambda: "it has no Landlock")
+    run = invoke(*words)
+    if not runs_anywhere:
+        assert (run.exit_code, runs, os.path.exists("out")) == (2, [], False)
+        assert "it has no Landlock" in run.output
+        assert "--no-isolation" in run.output
+        run = invoke(*words, "--no-isolation")
+    assert run.exit_code == 0, run.output
+    assert not any(each.settings.isolate for each in runs)
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-isolation"]])
+def test_even_ones_own_work_is_isolated_where_it_can_be(flags, tmp_path, monkeypatch):
+    runs = without_kernels(monkeypatch)
+    monkeypatch.setattr(isolation, "unavailable", lambda: None)
+    write(tmp_path, {f"exercises/{FILE}": typical()})
+    assert invoke("--csv", "m.csv", *flags).exit_code == 0
+    [run] = runs
+    assert run.settings.isolate == (not flags)
+    hidden = {"exercises", "m.csv", "flashlab-backups"}
+    assert set(run.settings.private) == {tmp_path.resolve() / name for name in hidden}
 
 
 def running(processes):
@@ -127,8 +187,9 @@ def test_stopping_it_keeps_results_and_leaves_no_process(kind, tmp_path):
         tmp_path / "class", {f"ana/{FILE}": solved(), f"bo/{FILE}": stuck, f"cy/{FILE}": solved()}
     )
     scratch.mkdir()
+    unconfined = ["--no-isolation"]  # so that the notebook can raise the flag
     with subprocess.Popen(
-        [*COMMAND, "class", "--jobs", "1", "--json", "g.json", "--timeout", "600"],
+        [*COMMAND, "class", "--jobs", "1", "--json", "g.json", "--timeout", "600", *unconfined],
         env=os.environ | {"TMPDIR": str(scratch), "PYTHONPATH": os.pathsep.join(sys.path)},
         start_new_session=True,
     ) as grader:
@@ -156,4 +217,4 @@ def test_the_solutions_get_every_point_on_a_fresh_seed(tmp_path):
     assert run.returncode == 0, run.stdout + run.stderr
     [student] = json.loads((tmp_path / "g.json").read_bytes())["submissions"]
     assert student["score"] == sum(e.points for e in exercises().values())
-    assert "notes" not in student
+    assert all("published solution" in note for note in student["notes"])

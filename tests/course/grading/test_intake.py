@@ -1,9 +1,7 @@
 """Whose file is whose, and which counts. No notebook is run here."""
 
-import io
 import os
 import unicodedata
-import zipfile
 from contextlib import ExitStack
 
 import pytest
@@ -22,10 +20,12 @@ from tests.course.grading.classroom import (
     code,
     graded,
     markdown,
+    results_of,
     solved,
     typical,
     with_cells,
     write,
+    zipped,
 )
 from tests.course.helpers import notebook
 
@@ -34,17 +34,10 @@ A, B, FOURTH = solved(), typical(), solved(FOUR)
 SCRATCH = {"cells": [code("def merge(a, b): ...")], "metadata": {}}
 
 
-def zipped(contents):
-    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in contents.items():
-            archive.writestr(name, as_bytes(content))
-    return data.getvalue()
-
-
 def sorted_out(*paths):
     """For each student, the names of the files that count for lesson 03."""
     with ExitStack() as stack:
-        found = intake.find(paths, exercises().values(), stack)
+        found = intake.find(paths, exercises().values(), stack).submissions
         return {s.student: [each.file.name for each in counting(s.work, LESSON)] for s in found}
 
 
@@ -180,6 +173,42 @@ LAYOUTS = {
         {FILE: with_cells(blank(), "%pip install torch"), "hw2.ipynb": A},
         {"week": ["hw2.ipynb"]},
     ),
+    "a word of a name is no label": (
+        {f"{name}_{FILE}": A for name in ("li", "v_li", "my_li", "new_li", "li_ex", "old_li")},
+        {name: [f"{name}_{FILE}"] for name in ("li", "v_li", "my_li", "new_li", "li_ex", "old_li")},
+    ),
+    "a label or a capital never joins two notebooks for a lesson": (
+        {f"li_{FILE}": A, f"late_li_{FILE}": B, f"LI_hw2_{FILE}": A},
+        {name: [f"{name}_{FILE}"] for name in ("li", "late_li", "LI_hw2")},
+    ),
+    "a copy is its maker's": (
+        {f"li_{FILE}": A, f"Copy of li_{FILE}": B, f"bo_{LESSON} (1).ipynb": A},
+        {"li": [f"Copy of li_{FILE}", f"li_{FILE}"], "bo": [f"bo_{LESSON} (1).ipynb"]},
+    ),
+    "folders with short names": (
+        {f"{name}/{FILE}": A for name in ("My", "V", "Mine", ". Sukarno")},
+        {name: [FILE] for name in ("My", "V", "Mine", ". Sukarno")},
+    ),
+    "students numbered with one digit": (
+        {f"1_{FILE}": A, f"2_{FILE}": B},
+        {"1": [f"1_{FILE}"], "2": [f"2_{FILE}"]},
+    ),
+    "one unnumbered file among numbered lessons": (
+        {"ana_03.ipynb": A, "ana_04.ipynb": FOURTH, "bo.ipynb": B},
+        {"ana": ["ana_03.ipynb"], "bo": ["bo.ipynb"]},
+    ),
+    "notebooks with no name in a class": (
+        {FILE: A, f"{LESSON} (1).ipynb": B, f"bo_{FILE}": B},
+        {FILE: [FILE], f"{LESSON} (1).ipynb": [f"{LESSON} (1).ipynb"], "bo": [f"bo_{FILE}"]},
+    ),
+    "other endings": (
+        {f"ana_{FILE}": A, f"bo_{LESSON}.py": b"", "cy.json": A, "di.py": b"def merge(): ..."},
+        {"ana": [f"ana_{FILE}"], "bo": [], "cy": ["cy.json"], "di": []},
+    ),
+    "nothing but litter": (
+        {f"ana/{FILE}": A, f"bo/.ipynb_checkpoints/{FILE}": A},
+        {"ana": [FILE], "bo": []},
+    ),
     "a zip for each": (
         {"ana.zip": zipped({FILE: A}), "bo.zip": zipped({f"x/{FILE}": B})},
         {"ana": [FILE], "bo": [FILE]},
@@ -218,17 +247,6 @@ def test_what_may_be_two_people_is_never_merged_without_a_word(tmp_path):
     notes = {name: each.notes for name, each in graded(write(tmp_path, contents)).items()}
     assert notes["cy"] == []
     assert notes["secA"][0].startswith("ana, bo were taken as one person's work.")
-
-
-def test_an_export_gives_each_their_own_modules_by_their_own_names(tmp_path):
-    contents = {
-        f"ana_1001_5001_{FILE}": A,
-        "ana_1001_5002_helpers-1.py": b"",
-        "bo_1002_5003_x.py": b"",
-    }
-    with ExitStack() as stack:
-        ana, _ = intake.find([write(tmp_path, contents)], exercises().values(), stack)
-    assert [module.name for module in ana.modules] == ["helpers.py"]
 
 
 def test_written_answers_are_shown_whole_even_from_notebooks_in_dispute(tmp_path):
@@ -296,10 +314,36 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     assert student.notes == [f"{FILE} is 1,048,576.0 MB, and the limit is 25 MB."]
 
 
-def test_too_many_files_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MOST_FILES", 2)
-    with pytest.raises(Refused, match="more than 2 files"):
-        graded(write(tmp_path, {f"{name}.ipynb": A for name in "abc"}))
+@pytest.mark.parametrize("as_zip", [False, True], ids=["folder", "zip"])
+@pytest.mark.parametrize(
+    ("limit", "value", "cause"),
+    [
+        ("MOST_FILES", 3, "holds more than 3 files"),
+        ("LARGEST_UNPACKED", files.MB, "holds more than 1 MB"),
+        ("LARGEST_INNER_ZIP", 1000, "and the limit is"),
+    ],
+)
+def test_a_zip_past_a_limit_costs_only_its_student(
+    limit, value, cause, as_zip, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(files, limit, value)
+    big = zipped({FILE: A, **{f"data/{n}": bytes(files.MB) for n in range(3)}})
+    contents = {"ana_1001_5001_all.zip": big} | {
+        f"s{n}_200{n}_600{n}_{FILE}": blank() for n in range(4)
+    }
+    write(tmp_path, {"c.zip": zipped(contents)} if as_zip else contents)
+    students = graded(tmp_path / "c.zip" if as_zip else tmp_path)
+    assert {(m.status, cause in m.message) for m in students.pop("ana").marks} == {("error", True)}
+    assert [(each.max_score, each.notes) for each in students.values()] == [(19, [])] * 4
+
+
+def test_one_bad_path_among_several_is_a_row(tmp_path):
+    write(tmp_path, {f"ana/{FILE}": blank(), "bo.zip": b"PK", "cy/hw.py": b"", "notes.txt": b"x"})
+    results = results_of(*tmp_path.iterdir())
+    ana, bo, cy = (each.notes for each in results.students)
+    assert (ana, bo) == ([], ["bo.zip cannot be read (File is not a zip file)."])
+    assert cy == ["Nothing that was handed in is a notebook (.ipynb).", "Not used: hw.py."]
+    assert results.notes == ["Not graded, since no student is named by them: notes.txt."]
 
 
 def test_an_empty_folder_a_pipe_and_a_loop_of_links(tmp_path):
@@ -309,9 +353,9 @@ def test_an_empty_folder_a_pipe_and_a_loop_of_links(tmp_path):
     (tmp_path / "ana" / "up").symlink_to(tmp_path)
     notes = {name: each.notes for name, each in graded(tmp_path).items()}
     assert notes == {
-        "ana": [],
+        "ana": ["A link, so not followed: up."],
         "bo": ["Nothing that was handed in is a notebook (.ipynb)."],
-        "cy": [f"{FILE} is not a plain file."],
+        "cy": [f"{FILE} is not a plain file.", "Not used: notes.txt."],
     }
 
 
@@ -322,7 +366,7 @@ def test_a_path_with_nothing_to_grade_is_refused(contents, tmp_path):
         graded(next(tmp_path.glob("*.zip"), tmp_path))
 
 
-def test_everyone_is_marked_out_of_the_lessons_that_anyone_handed_in(tmp_path):
+def test_a_scratch_notebook_adds_no_lesson(tmp_path):
     contents = {f"ana/{FILE}": blank(), "ana/try.ipynb": {"cells": [code("def attention(): ...")]}}
     students = graded(write(tmp_path, {**contents, "bo/x.ipynb": blank(FOUR)}))
     assert [each.max_score for each in students.values()] == [40, 40]

@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import math
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from rich.console import Console
 
 from flashlab.course.grading import feedback, reports, terminal
 from flashlab.course.grading.files import clean
-from flashlab.course.grading.results import Graded, Mark, Written
+from flashlab.course.grading.results import Graded, Mark, Results, Written
 
 PASSED = Mark("merge", "03_online_softmax", "passed", 3, 3, "merge: passed, 9 cases. 3 points.")
 PARTLY = Mark("tile_step", "04_tiled_forward", "failed", 0.57, 2, "tile_step: wrong with <two>.")
@@ -36,7 +38,7 @@ class Page(HTMLParser):
 
 
 def rows(students):
-    return list(csv.reader(io.StringIO(reports.as_csv(students), newline="")))
+    return list(csv.reader(io.StringIO(reports.as_csv(Results(students)), newline="")))
 
 
 def shown(parts):
@@ -49,14 +51,14 @@ def shown(parts):
 def test_format_1():
     fields = "name", "lesson", "status", "points", "max_points", "message"
     exercises = [{field: getattr(mark, field) for field in fields} for mark in ANA.marks]
-    assert json.loads(reports.as_json([ANA])) == {
+    assert json.loads(reports.as_json(Results([ANA]))) == {
         "format": 1,
         "submissions": [{"student": "Ana", "score": 3.57, "max_score": 5, "exercises": exercises}],
     }
 
 
 def test_a_fault_of_the_graders_is_never_a_zero():
-    [bo] = json.loads(reports.as_json([BO]))["submissions"]
+    [bo] = json.loads(reports.as_json(Results([BO])))["submissions"]
     assert (bo["score"], bo["exercises"][1]["points"], bo["id"]) == (None, None, "71")
     assert rows([ANA, BO]) == [
         ["student", "id", "score", "max_score", "merge", "tile_step", "notes"],
@@ -66,6 +68,19 @@ def test_a_fault_of_the_graders_is_never_a_zero():
     assert {"score", "tests"}.isdisjoint(json.loads(reports.as_gradescope(BO)))
     [(_, html)] = feedback.pages([BO], Path("nowhere"), "", 0)
     assert "No score yet" in html
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"), [(950, 3), (-1, 0), (math.inf, 3), (math.nan, 0), (2.5, 2.5), (None, None)]
+)
+def test_a_mark_is_never_outside_its_range(given, kept):
+    assert replace(PASSED, points=given).points == kept
+
+
+def test_students_who_were_not_reached_have_a_blank_row():
+    text = reports.as_csv(Results([ANA], not_reached=["=Bo"]))
+    *_, [name, *blanks, note] = csv.reader(io.StringIO(text, newline=""))
+    assert (name, blanks, "interrupted" in note) == ("'=Bo", [""] * 5, True)
 
 
 def test_gradescope_gets_a_test_for_each_exercise():
