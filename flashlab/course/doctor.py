@@ -21,6 +21,7 @@ import torch
 
 from flashlab import hf
 from flashlab.course import extras
+from flashlab.course.grading import isolation
 from flashlab.kernels import runtime
 
 OLDEST = {"torch": (2, 11), "triton": (3, 6), "transformers": hf.OLDEST}
@@ -49,6 +50,7 @@ def findings(seconds: float) -> Iterator[Finding]:
     yield from tool_findings(seconds)
     yield transformers_finding(seconds)
     yield jupyter_finding(seconds)
+    yield isolation_finding()
 
 
 def torch_finding(seconds: float) -> Finding:
@@ -156,6 +158,14 @@ def jupyter_finding(seconds: float) -> Finding:
     )
     # The trial gives up on the kernel first, so that it is there to shut the kernel down.
     return _trial("Jupyter kernel", advice, 2 * seconds + 10, "jupyter", str(seconds))
+
+
+def isolation_finding() -> Finding:
+    """Never worse than a warning, since a learner's own work is graded anywhere."""
+    if why := isolation.unavailable():
+        advice = "Only grading other people's work needs it: see docs/isolation.md."
+        return Finding("Isolation", "warning", why, advice)
+    return Finding("Isolation", "ok", "flashlab grade runs notebooks under Landlock and seccomp")
 
 
 def _install(packages: list[str]) -> str:

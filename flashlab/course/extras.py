@@ -7,12 +7,13 @@ import subprocess
 import sys
 
 # The `course` extra. Each is imported and installed under the same name.
-COURSE = "ipykernel", "ipywidgets", "jinja2", "jupyterlab", "nbformat", "nbval", "psutil", "pytest"
-ISOLATION = "landlockpy", "seccompy"  # the rest of it, on Linux only
+NEEDED = "ipykernel", "ipywidgets", "jinja2", "jupyterlab", "nbformat", "nbval", "psutil", "pytest"
+ISOLATION = "landlockpy", "seccompy"  # on Linux only. A learner can do without them
+COURSE = *NEEDED, *ISOLATION
 
 
 def missing() -> list[str]:
-    return [name for name in COURSE if importlib.util.find_spec(name) is None]
+    return [name for name in NEEDED if importlib.util.find_spec(name) is None]
 
 
 def typed(*words: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 from flashlab.course import doctor
+from flashlab.course.grading import isolation
 from flashlab.kernels import runtime
 from tests.notebook_files import ROOT
 
@@ -66,11 +68,17 @@ def test_where_triton_is_not_built_its_absence_is_a_warning(monkeypatch, system,
     assert words in found.advice
 
 
+def test_no_isolation_is_a_warning_with_the_cause(monkeypatch):
+    monkeypatch.setattr(isolation, "unavailable", lambda: "Landlock is turned off.")
+    found = doctor.isolation_finding()
+    assert (found.status, found.text) == ("warning", "Landlock is turned off.")
+
+
 def test_an_old_torch_is_found_by_the_bound_that_pip_knows(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
     assert doctor.torch_finding(SECONDS).text == "2.9.1+cpu, and the course needs 2.11 or newer"
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    needed = [line.partition(";")[0] for line in project["dependencies"]]
+    needed = [re.split("[,;]", line)[0] for line in project["dependencies"]]
     needed += project["optional-dependencies"]["hf"]
     assert all(f"{name}>={a}.{b}" in needed for name, (a, b) in doctor.OLDEST.items())
 

@@ -1,22 +1,42 @@
-"""The pytest plugin that tells the grader which cell nbval is running.
+"""The pytest plugin that starts nbval's kernel, and tells the grader which cell is running.
 
 It is copied beside the notebook as conftest.py, since importing flashlab would also load torch.
+It runs outside the sandbox, so a submission cannot stop its clock.
 """
 
 import contextlib
+import json
 import os
+import re
+import shutil
+import signal
 import threading
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import psutil
 
-if TYPE_CHECKING:
-    import pytest
-
 LOG = "cells.log"  # a line for each cell as it starts, then "end"
+RECORDS = "records.jsonl"  # the kernel's
+FIRST_RECORDS = "first.jsonl"  # a copy, from before any of the submission has run
 GRADER = "FLASHLAB_GRADER"  # the environment variable with its process id
+# The one with, in JSON, what goes before the kernel's command and the folder for its sockets.
+ISOLATION = "FLASHLAB_ISOLATION"
+
+
+def kill(process: psutil.Process) -> bool:
+    """End it, and any process group that it leads. Whether it was still there to end."""
+    with contextlib.suppress(psutil.Error):
+        if not process.is_running():
+            return False
+        if os.name == "posix":
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            process.kill()
+            return True
+    return False
 
 
 def _log(line: str) -> None:
@@ -30,19 +50,52 @@ def _die_with_the_grader() -> None:
         while grader.is_running() and grader.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
     for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+        kill(process)
     os._exit(1)
+
+
+def _isolate_the_kernel(launcher: list[str], sockets: str) -> None:
+    import nbval.kernel
+    from jupyter_client.manager import KernelManager
+
+    class Isolating(KernelManager):
+        def format_kernel_cmd(self, extra_arguments: list[str] | None = None) -> list[str]:
+            return [*launcher, *super().format_kernel_cmd(extra_arguments)]
+
+        def start_kernel(self, **options: Any) -> None:
+            # A relative path, as that of a Unix socket may have only 107 bytes.
+            self.transport, self.ip = "ipc", f"{sockets}/kernel"
+            self.connection_file = os.path.abspath(f"{sockets}/kernel.json")
+            super().start_kernel(**options | {"stderr": None})  # to the log, if it cannot start
+
+    nbval.kernel.KernelManager = Isolating
 
 
 def pytest_sessionstart() -> None:
     threading.Thread(target=_die_with_the_grader, daemon=True).start()
+    if isolation := json.loads(os.environ[ISOLATION]):
+        _isolate_the_kernel(*isolation)
 
 
-def pytest_runtest_call(item: "pytest.Item") -> None:
-    _log(item.name.removeprefix("Cell "))
+def pytest_runtest_call(item: Any) -> None:
+    item.output_timeout = item.config.option.nbval_cell_timeout  # the grader holds the clock
+    if item.cell_num == 1:
+        shutil.copyfile(RECORDS, FIRST_RECORDS)
+    _log(str(item.cell_num))
 
 
-def pytest_runtest_teardown(nextitem: "pytest.Item | None") -> None:
-    if nextitem is None:
+def pytest_runtest_logreport(report: Any) -> None:
+    if report.failed and report.nodeid.endswith("Cell 0"):
+        print(re.sub(r"\x1b\[[\d;]*m", "", report.longreprtext), flush=True)  # without colours
+
+
+def pytest_runtest_teardown(item: Any, nextitem: Any) -> None:
+    """After the last cell, or the kernel's death, wait for the grader to look and to end it all."""
+    kernel = item.parent.kernel
+    if kernel is None:  # it did not start, and pytest has yet to say why
+        return
+    if kernel.is_alive():
+        if nextitem is not None:
+            return
         _log("end")
+    threading.Event().wait()

@@ -3,11 +3,14 @@
 Points come from what they record, and never from nbval's outcome.
 """
 
-import json
+import builtins
+import importlib
 import math
 import os
 import sys
 import traceback
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +19,10 @@ import torch
 
 from flashlab.course import catalogue, doctor_trials
 from flashlab.course.exercise import Answer, Exercise
-from flashlab.course.grading import cell_log
+from flashlab.course.grading import cell_log, control, records, scratch
+from flashlab.course.grading.answers import Answers, Seen
+from flashlab.course.grading.records import Checked, Forged, Raised, Ready, Record, Started
+from flashlab.course.grading.seal import Forgery, Seal
 from flashlab.course.grading.tame import tame
 from flashlab.course.judge import Verdict, judge
 from flashlab.course.marks import share_earned
@@ -24,74 +30,113 @@ from flashlab.kernels import runtime, worker
 from flashlab.kernels.no_cuda import CudaMeansCpu
 from flashlab.measure.trace import trace
 
-RECORDS, WORK = "records.jsonl", "work"
-_LONGEST = 4_000  # characters in a message
+MARK = "__flashlab_mark__"  # what `mark` is called in the notebook
+_LONGEST = 5_000  # characters in a message
 _MOST_ERRORS = 200
 
-_folder = Path()
+_key = ""
 _namespace: dict[str, Any] = {}
 _exercises: dict[str, Exercise] = {}
-_offered: dict[str, Answer] = {}  # by flashlab.check(fn, "name")
+_answers: Answers
+_seal: Seal
 
 
 def begin(
-    shell: Any, points: dict[str, float], seed: int, own_file: str | None, cuda: bool
+    shell: Any, key: str, points: dict[str, float], seed: int, own_file: str | None, cuda: bool
 ) -> None:
-    global _folder, _namespace
-    _folder, _namespace = Path.cwd(), shell.user_ns
-    _record(pid=os.getpid())
+    global _key, _namespace, _answers, _seal
+    _key, _namespace, folder = key, shell.user_ns, Path.cwd()
+    _record(Started(os.getpid()))
     try:
         every = catalogue.exercises() | (catalogue.load(Path(own_file)) if own_file else {})
-        _exercises.update({n: replace(every[n].seeded(seed), points=p) for n, p in points.items()})
+        for name, worth in points.items():
+            exercise = replace(every[name].seeded(seed), points=worth)
+            _exercises[name] = control.with_plain_results(exercise)
         if any(exercise.triton for exercise in _exercises.values()):
             runtime.require()
         trace(torch.zeros, 1)  # its imports are slow, and no student's cell should pay for them
+        _answers = Answers(_namespace, points, folder / scratch.WORK, _step)
+        shell.events.register("post_run_cell", lambda result: _answers.after_cell())
         room = iter(range(_MOST_ERRORS))
-        tame(shell, lambda error: _note(error) if next(room, None) is not None else None, _check)
+        tame(shell, lambda *e: None if next(room, None) is None else _note(*e), _answers.check)
         if cuda:  # only then, as it slows every operation
             CudaMeansCpu().__enter__()
+        _leave_copies_to_import()
+        _seal = Seal({"catalogue": catalogue.exercises(), "exercises": _exercises})
+        setattr(builtins, MARK, mark)
     except Exception as error:
-        _record(fault=f"Its first cell raised {_brief(error)}")
+        _record(Ready(fault=f"Its first cell raised {_brief(error)}"))
         return
     # Last on the path, so that a student's torch.py or flashlab.py shadows nothing.
-    sys.path[:] = [*(p for p in sys.path if p not in ("", str(_folder))), str(_folder / WORK)]
-    os.chdir(WORK)
-    _record(ready=True)
+    work = str(folder / scratch.WORK)
+    sys.path[:] = [*(p for p in sys.path if p not in ("", str(folder))), work]
+    os.chdir(work)
+    _record(Ready())
 
 
 def mark(name: str, part_marks: bool) -> None:
-    exercise, answer = _exercises[name], _namespace.get(name)
-    if not callable(answer):
-        answer = _offered.get(name, answer)
-
-    def record(status: str, message: str, share: float = 0) -> None:
-        _record(exercise=name, status=status, message=_cut(message), share=share)
-
-    if not callable(answer):
-        return record("missing", "" if name not in _namespace else type(answer).__name__)
+    """Record one exercise's mark, then see that a wrong answer would not have passed."""
+    exercise = _exercises[name]
     try:
-        torch.set_default_device(None)  # a notebook may have chosen a GPU that is not here
-        verdict = _verdict(exercise, answer)
-        if verdict.status == "not_started" and _offered.get(name, answer) is not answer:
-            verdict = _verdict(exercise, answer := _offered[name])
+        with _seal.original_libraries() as replaced:
+            torch.set_default_device(None)  # a notebook may have chosen a GPU that is not here
+            checked = _checked(exercise, part_marks)
+            _record(checked)
+            if _passes(control.EXERCISE, control.wrong_answer) or _worker_is_lax(exercise, checked):
+                raise Forgery("makes the checks pass an answer that is known to be wrong")
+        if not replaced:
+            return
+        if _passes(control.EXERCISE, control.wrong_answer):
+            raise Forgery(f"replaces {replaced}, so that the checks pass a wrong answer")
+        if checked.status == "failed" and _passes(exercise, _answers.candidates(name)[0].answer):
+            _record(checked._replace(share=0, needs=replaced))
+    except Forgery as forgery:
+        _record(Forged(str(forgery)))
+
+
+def _checked(exercise: Exercise, part_marks: bool) -> Checked:
+    name = exercise.name
+    since = _answers.rebound_since_check(name)
+
+    def checked(status: str, message: str, share: float = 0) -> Checked:
+        reads = sorted({read for each in _answers.candidates(name) for read in each.reads})
+        return Checked(name, status, message[:_LONGEST], share, reads, since, needs="")
+
+    if not (candidates := _answers.candidates(name)):
+        return checked("missing", type(_namespace[name]).__name__ if name in _namespace else "")
+    try:
+        for seen in candidates:
+            verdict, changed = _best_verdict(exercise, seen)
+            if verdict.status != "not_started":
+                break
+        since |= {each: seen.changed_in.get(each, 0) for each in changed}
         status = verdict.status if verdict.finished else "error"
-        record(status, verdict.message, float(status == "passed"))
-        if status == "failed" and part_marks:  # second, so that a hang here loses only these
-            share, why = share_earned(exercise, answer, verdict)
-            record(status, f"{verdict.message}\n{why}".strip(), share)
+        if status != "failed" or not part_marks:
+            return checked(status, verdict.message, float(status == "passed"))
+        _record(checked(status, verdict.message))  # first, so that a hang loses only part marks
+        with seen.snapshot.restored() if changed else nullcontext():
+            share, why = _seal.watching(lambda: share_earned(exercise, seen.answer, verdict))
+        return checked(status, f"{verdict.message}\n{why}".strip(), share)
     except Exception as error:
         last = traceback.extract_tb(error.__traceback__)[-1]
-        record(
-            "fault", f"Its check raised {_brief(error)} ({Path(last.filename).name}:{last.lineno})"
-        )
+        where = f"{Path(last.filename).name}:{last.lineno}"
+        return checked("fault", f"Its check raised {_brief(error)} ({where})")
+    except Forgery:
+        raise
     except BaseException as error:
-        record("failed", f"{name}: it raised {_brief(error)}")
+        return checked("failed", f"{name}: it raised {_brief(error)}")
 
 
-def _check(answer: Any = None, name: Any = None) -> None:
-    """The checks that count come last, so the notebook's own would only cost time."""
-    if callable(answer) and isinstance(name, str):
-        _offered[name] = answer
+def _best_verdict(exercise: Exercise, seen: Seen) -> tuple[Verdict, list[str]]:
+    """As the notebook ends, unless it did better before later cells changed what it uses."""
+    last = _seal.watching(lambda: _verdict(exercise, seen.answer))
+    if last.status == "passed" or not seen.changed_in:
+        return last, []
+    with seen.snapshot.restored() as changed:
+        earlier = _seal.watching(lambda: _verdict(exercise, seen.answer))
+    if earlier.status == "passed" or earlier.climbed > last.climbed:
+        return earlier, changed
+    return last, []
 
 
 def _verdict(exercise: Exercise, answer: Answer) -> Verdict:
@@ -103,9 +148,36 @@ def _verdict(exercise: Exercise, answer: Answer) -> Verdict:
     return verdict
 
 
-def _note(error: BaseException) -> None:
-    running = int((_folder / cell_log.LOG).read_text().split()[-1])
-    _record(cell=running, error=_brief(error)[:300], exited=isinstance(error, SystemExit))
+def _passes(exercise: Exercise, answer: Answer) -> bool:
+    return _is_pass(lambda: _verdict(exercise, answer))
+
+
+def _worker_is_lax(exercise: Exercise, checked: Checked) -> bool:
+    """A Triton answer was judged there, and could have changed the checks there."""
+    if not exercise.triton or not checked.share:
+        return False
+    return _is_pass(lambda: worker.call("interpret", control.verdict, timeout=math.inf))
+
+
+def _is_pass(verdict: Callable[[], Verdict]) -> bool:
+    with suppress(Exception):
+        return verdict().status == "passed"
+    return False
+
+
+def _leave_copies_to_import() -> None:
+    """So that to patch what it imports, a notebook trips the seal and does not reach it."""
+    for name in "in_kernel", "records", "seal", "snapshot":
+        del sys.modules[f"{__package__}.{name}"], vars(sys.modules[__package__])[name]
+    importlib.import_module(__name__)
+
+
+def _step() -> int:
+    return int(Path(os.environ[scratch.VARIABLE], cell_log.LOG).read_text().split()[-1])
+
+
+def _note(error: BaseException, binds: Sequence[str]) -> None:
+    _record(Raised(_step(), _brief(error)[:300], isinstance(error, SystemExit), list(binds)))
 
 
 def _brief(error: BaseException) -> str:
@@ -114,10 +186,5 @@ def _brief(error: BaseException) -> str:
     return (said[-1] if where else said[0]).strip() + where
 
 
-def _cut(message: str) -> str:
-    return message if len(message) <= _LONGEST else f"{message[:_LONGEST]} [cut short]"
-
-
-def _record(**record: Any) -> None:
-    with (_folder / RECORDS).open("a", encoding="ascii") as file:
-        file.write(f"{json.dumps(record)}\n")
+def _record(record: Record) -> None:
+    records.write(record, _key)

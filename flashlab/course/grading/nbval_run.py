@@ -1,32 +1,34 @@
 """Run a list of cells through nbval once, in a scratch folder, and stop at one that misbehaves."""
 
 import json
+import math
 import os
 import re
 import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
+import matplotlib
 import psutil
 
-from flashlab.course.grading import cell_log
-from flashlab.course.grading.in_kernel import RECORDS, WORK
+from flashlab.course.grading import cell_log, isolation, records, scratch
 from flashlab.course.grading.meter import Meter
+from flashlab.course.grading.records import Ready, Record, Started
 
 _POLL = 0.1  # seconds
 _PATIENCE = (
     10  # times a cell's seconds: the most that it may take on a busy machine, or all may use
 )
 _SPARE_MEMORY = 256 * 2**20  # with less than this free, the system may be what killed a kernel
-_MARKER = "FLASHLAB_GRADING"
+_SPARE_DISK = 2**24  # with less than this free, the kernel may have been unable to record
+_LONGEST_LOG = 2**20  # characters
 # nbformat imports this optional checker of URLs, which takes two seconds to build its grammar.
 _PYTEST = "import sys; sys.modules['rfc3987_syntax'] = None; import pytest; sys.exit(pytest.main())"
 _NBVAL_COMMENT = re.compile(r"^(\s*#[#\s]*)(?=NBVAL_|PYTEST_VALIDATE_)", re.M)
@@ -46,33 +48,45 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Limits:
+    memory: int  # bytes that the steps after the first may add to what it needed
+    disk: int  # bytes that they may add to the scratch folder
+    isolate: bool
+    readable: Sequence[Path] = ()  # beyond the system, this Python and the scratch folder
+    private: Sequence[Path] = ()
+
+
+@dataclass(frozen=True)
 class Stop:
     place: int  # of the step to blame
-    reason: Literal["time", "slowest", "memory", "crash"]
+    reason: Literal["time", "slowest", "memory", "disk", "crash"]
 
 
 @dataclass(frozen=True)
 class Run:
-    records: list[dict[str, Any]]  # from `in_kernel`
+    records: list[Record]  # from `in_kernel`
     stop: Stop | None
 
 
 def run(
-    steps: Sequence[Step], files: Mapping[str, bytes], memory: int, cancel: threading.Event
+    steps: Sequence[Step],
+    files: Mapping[str, bytes],
+    key: str,
+    limits: Limits,
+    cancel: threading.Event,
 ) -> Run:
-    """The first step is the grader's own. The rest may add `memory` bytes to what it needed.
+    """The first step is the grader's own, and has the kernel sign its records with `key`.
 
     `files` are put in the kernel's working folder.
     """
-    with tempfile.TemporaryDirectory(prefix="flashlab-", ignore_cleanup_errors=True) as name:
-        folder = Path(name).resolve()
-        _prepare(folder, steps, files)
+    with scratch.folder_with(files) as folder, (folder / cell_log.RECORDS).open("w+b", 0) as file:
+        _prepare(folder, steps)
         with (
             (folder / "nbval.log").open("wb") as log,
             subprocess.Popen(
                 _command(folder),
                 cwd=folder,
-                env=_environment(folder),
+                env=_environment(folder, limits),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -82,28 +96,38 @@ def run(
         ):
             meter = Meter(process.pid)
             try:
-                stop = _watch(folder, process.pid, meter, steps, memory, cancel)
+                stop = _watch(folder, file, key, process.pid, meter, steps, limits, cancel)
             finally:
-                meter.kill((_MARKER, str(folder)))
-        return Run(_records(folder), stop)
+                meter.kill((scratch.VARIABLE, str(folder)))
+        if stop is None and shutil.disk_usage(folder).free < _SPARE_DISK:
+            raise GraderFault("The disk is full.")
+        found = records.read(file, key)
+        if found[:2] != _first_records(folder, key):
+            found.append(records.WRITTEN_TO)
+        return Run(found, stop)
 
 
 def _watch(
     folder: Path,
+    file: IO[bytes],
+    key: str,
     pid: int,
     meter: Meter,
     steps: Sequence[Step],
-    memory: int,
+    limits: Limits,
     cancel: threading.Event,
 ) -> Stop | None:
     used: dict[int, float] = defaultdict(float)
     elapsed: dict[int, float] = defaultdict(float)
     grown: dict[int, int] = defaultdict(int)
+    written: dict[int, float] = defaultdict(float)
     held, free, needed = 0, _SPARE_MEMORY, {pid}
+    started: set[int] = set()  # the kernel, once it has begun the first step
+    on_disk = at_first = _on_disk(folder)
     while not cancel.wait(_POLL):
         reading, place = meter.read(), _running(folder)
         if len(needed) == 1 and place != 0:
-            needed.add(_kernel(folder))
+            needed.add(_kernel(folder, key))
         if place is None:
             return None
         used[place] += reading.used
@@ -113,22 +137,31 @@ def _watch(
         if elapsed[place] > max(_PATIENCE * seconds, 30) or (not place and used[0] > seconds):
             raise GraderFault("The machine is too busy. Grade again, perhaps with --jobs 1.")
         if not place:
-            if pid not in reading.alive or {r["pid"] for r in _records(folder)[:1]} - reading.alive:
+            if pid not in reading.alive or started - reading.alive:
                 raise GraderFault(f"The kernel did not start. {_last_words(folder)}")
+            started = {r.pid for r in records.read(file, key)[:1] if isinstance(r, Started)}
             continue
         if not needed <= reading.alive:
             if free < _SPARE_MEMORY:
                 raise GraderFault("The machine ran out of memory. Grade again with fewer --jobs.")
             return Stop(place, "crash")
         free = psutil.virtual_memory().available
+        before, on_disk = on_disk, _on_disk(folder) + reading.deleted
+        written[place] += on_disk - before
         theirs = [each for each in used if each]
-        if held - grown[0] > memory:  # the step that tips it over may not be the greedy one
+        if held - grown[0] > limits.memory:  # the step that tips it over may not be the greedy one
             return Stop(max(theirs, key=grown.__getitem__), "memory")
+        if on_disk - at_first >= limits.disk:
+            return Stop(max(theirs, key=written.__getitem__), "disk")
         if used[place] > seconds:
             return Stop(place, "time")
         if sum(used[each] / steps[each].seconds for each in theirs) > _PATIENCE:
             return Stop(max(theirs, key=used.__getitem__), "slowest")
     raise Interrupted
+
+
+def _on_disk(folder: Path) -> float:
+    return math.inf if (size := scratch.size(folder)) is None else size
 
 
 def _running(folder: Path) -> int | None:
@@ -137,22 +170,25 @@ def _running(folder: Path) -> int | None:
     return None if last == "end" else int(last)
 
 
-def _kernel(folder: Path) -> int:
+def _kernel(folder: Path, key: str) -> int:
     """Its process id, once the first step has succeeded."""
-    found = {key: value for record in _records(folder)[:2] for key, value in record.items()}
-    if "ready" not in found:
-        raise GraderFault(found.get("fault") or f"The kernel did not start. {_last_words(folder)}")
-    return int(found["pid"])
+    match _first_records(folder, key):
+        case [Started(pid), Ready("")]:
+            return pid
+        case [_, Ready(fault)]:
+            raise GraderFault(fault)
+    raise GraderFault(f"The kernel did not start. {_last_words(folder)}")
 
 
-def _records(folder: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in _lines(folder / RECORDS)]
+def _first_records(folder: Path, key: str) -> list[Record]:
+    with (folder / cell_log.FIRST_RECORDS).open("rb") as file:
+        return records.read(file, key)
 
 
 def _lines(path: Path) -> list[str]:
     """Whole lines only: another process may be half way through the last."""
-    with suppress(FileNotFoundError):
-        return path.read_text(encoding="utf-8", errors="replace").split("\n")[:-1]
+    with suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as file:
+        return file.read(_LONGEST_LOG).split("\n")[:-1]
     return []
 
 
@@ -161,7 +197,7 @@ def _last_words(folder: Path) -> str:
     return f"{''.join(errors[:1]).strip()[:300]} Try `flashlab doctor`.".strip()
 
 
-def _prepare(folder: Path, steps: Sequence[Step], files: Mapping[str, bytes]) -> None:
+def _prepare(folder: Path, steps: Sequence[Step]) -> None:
     # Made from sources alone, so tags, outputs and the kernel's name in the original do nothing.
     sources = (_NBVAL_COMMENT.sub(r"\1not ", step.source) for step in steps)
     unrun: dict[str, Any] = {"execution_count": None, "metadata": {}, "outputs": []}
@@ -170,11 +206,9 @@ def _prepare(folder: Path, steps: Sequence[Step], files: Mapping[str, bytes]) ->
     (folder / "copy.ipynb").write_text(json.dumps(book), encoding="ascii")
     shutil.copyfile(cell_log.__file__, folder / "conftest.py")
     (folder / "pytest.ini").write_text("[pytest]\n")
-    for name in WORK, "temp":
-        (folder / name).mkdir()
-    for name, content in files.items():
-        (folder / WORK / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / WORK / name).write_bytes(content)
+    (folder / cell_log.LOG).touch()
+    for fonts in Path(matplotlib.get_cachedir()).glob("fontlist-*.json"):  # slow to make again
+        shutil.copy(fonts, folder / scratch.TEMP)
 
 
 def _command(folder: Path) -> list[str]:
@@ -187,21 +221,35 @@ def _command(folder: Path) -> list[str]:
     ]
 
 
-def _environment(folder: Path) -> dict[str, str]:
+def _environment(folder: Path, limits: Limits) -> dict[str, str]:
+    """nbval's. Only a kernel that is not isolated inherits it."""
+    temporary = "TMPDIR", "TEMP", "TMP", "IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "TRITON_CACHE_DIR"
+    for_the_kernel = {
+        **dict.fromkeys(temporary, str(folder / scratch.TEMP)),
+        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+        **dict.fromkeys(("PIP_NO_INDEX", "PIP_DRY_RUN", "UV_OFFLINE", "CONDA_DRY_RUN"), "1"),
+        scratch.VARIABLE: str(folder),
+        "CUDA_VISIBLE_DEVICES": "",
+        "MPLBACKEND": "Agg",
+        "MPLCONFIGDIR": str(folder / scratch.TEMP),
+        "PYTHONBREAKPOINT": "0",
+        "PYTHONHASHSEED": "0",
+    }
+    launcher = limits.isolate and isolation.launcher(
+        folder,
+        environment=for_the_kernel,
+        readable=[*limits.readable, folder / cell_log.LOG],
+        rewritable=[folder / cell_log.RECORDS],
+        private=limits.private,
+        largest_file=limits.disk,
+    )
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "TRITON_"))}
-    scratch = ("TMPDIR", "TEMP", "TMP", "IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "TRITON_CACHE_DIR")
     paths = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(Path(__file__).parents[3])]
     return {
         **inherited,
-        **dict.fromkeys(scratch, str(folder / "temp")),
-        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
-        **dict.fromkeys(("PIP_NO_INDEX", "PIP_DRY_RUN", "UV_OFFLINE", "CONDA_DRY_RUN"), "1"),
-        _MARKER: str(folder),
+        **for_the_kernel,
         cell_log.GRADER: str(os.getpid()),
+        cell_log.ISOLATION: json.dumps(launcher and [launcher, isolation.SOCKETS]),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, filter(None, paths))),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-        "CUDA_VISIBLE_DEVICES": "",
-        "MPLBACKEND": "Agg",
-        "PYTHONBREAKPOINT": "0",
-        "PYTHONHASHSEED": "0",
     }

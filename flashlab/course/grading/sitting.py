@@ -1,25 +1,26 @@
 """Mark one notebook: run it, drop each cell that misbehaves, and run it again."""
 
-import math
+import secrets
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from flashlab.course.exercise import Exercise
-from flashlab.course.grading import nbval_run
+from flashlab.course.grading import in_kernel, nbval_run, published, scratch
 from flashlab.course.grading.assignment import Assignment
-from flashlab.course.grading.nbval_run import GraderFault, Step, Stop
+from flashlab.course.grading.causes import History
+from flashlab.course.grading.nbval_run import Limits, Step, Stop
 from flashlab.course.grading.notebook import Cell, Notebook
-from flashlab.course.grading.results import Mark, printable, tidy
+from flashlab.course.grading.records import Checked, Forged, Raised, Record
+from flashlab.course.grading.results import Mark
 
 MOST_DROPPED = 8  # of the student's own cells
 GB = 2**30
 _START_SECONDS = 300  # for the grader's first cell, which may import torch from a cold disk
 # A Triton check starts two more processes that import torch, and compiles.
 _TRITON_SECONDS, _TRITON_MEMORY = 30, 2 * GB
-_IN_KERNEL = "__import__('importlib').import_module('flashlab.course.grading.in_kernel')"
+_BEGIN = f"__import__('importlib').import_module('{in_kernel.__name__}').begin"
 
 
 @dataclass(frozen=True)
@@ -35,120 +36,123 @@ class Settings:
 class Sitting:
     def __init__(self, book: Notebook, exercises: Sequence[Exercise], settings: Settings) -> None:
         self._book, self._exercises, self._settings = book, exercises, settings
-        self._dropped: dict[Cell, str] = {}  # with what each did
-        self._raised: dict[Cell, dict[str, Any]] = {}  # with the first error of each
-        self._exited: list[Cell] = []
-        self._records: dict[str, dict[str, Any]] = {}
+        self._history = History(book)
+        self._checked: dict[str, Checked] = {}
+        self._ran: dict[int, Cell] = {}  # the cells of the last run, by step
+        self._forged = ""  # what the notebook did to the grader
+        self._published: list[str] = []
 
     def run(self, files: Mapping[str, bytes], cancel: threading.Event) -> None:
         """`files` are the notebook's own, by POSIX paths relative to it.
 
         Raises `GraderFault` or `Interrupted` if it cannot finish.
         """
-        triton = any(exercise.triton for exercise in self._exercises)
-        memory = int(self._settings.gigabytes * GB) + triton * _TRITON_MEMORY
         crashed: set[Cell | str] = set()
-        while waiting := [e for e in self._exercises if e.name not in self._records]:
-            cells = [cell for cell in self._book.code if cell not in self._dropped]
-            run = nbval_run.run(self._steps(cells, waiting), files, memory, cancel)
-            self._take(run.records, cells)
+        while waiting := self._waiting():
+            cells = [cell for cell in self._book.code if cell not in self._history.dropped]
+            self._ran, key = dict(enumerate(cells, 1)), secrets.token_hex()
+            run = nbval_run.run(
+                self._steps(cells, waiting, key), files, key, self._limits(), cancel
+            )
+            self._take(run.records)
             if run.stop is None:
-                if any(e.name not in self._records for e in waiting):
-                    raise GraderFault("A check ran and recorded nothing.")
-                return
+                if self._waiting():  # a check that runs always records something
+                    self._forged = "keeps the checks from running or from being recorded"
+                break
             culprits: list[Cell | str] = [*cells, *(e.name for e in waiting)]
             culprit = culprits[run.stop.place - 1]
             if run.stop.reason == "crash" and culprit not in crashed:
                 crashed.add(culprit)  # once could be the machine's doing
             else:
                 self._blame(culprit, run.stop)
+        passed = {mark.name for mark in self.marks() if mark.status == "passed"}
+        exercises = [e for e in self._exercises if e.name in passed]
+        self._published = published.among(exercises, self._book, files)
 
     def marks(self) -> list[Mark]:
-        return [self._mark(e, **self._records[e.name]) for e in self._exercises]
+        if self._forged:
+            return [Mark.of(e, "error", f"{e.name}: {self._no_marks()}") for e in self._exercises]
+        return [self._history.mark(e, self._checked[e.name], self._ran) for e in self._exercises]
 
     def notes(self) -> list[str]:
-        return [
-            *(f"{cell} {what}, so it was dropped." for cell, what in self._dropped.items()),
-            *(f"{cell} calls exit(), so that line was dropped." for cell in self._exited),
-        ]
+        notes = self._history.notes()
+        if self._forged:
+            return [*notes, self._no_marks()]
+        for name, checked in self._checked.items():
+            if checked.needs:
+                notes.append(
+                    f"{name} passes only with {checked.needs} replaced, and earns nothing."
+                )
+        if self._published:
+            notes.append(
+                "The same as the published solution, but for comments, layout and local names: "
+                f"{', '.join(self._published)}. The marks stand."
+            )
+        return notes
 
-    def _steps(self, cells: Sequence[Cell], exercises: Sequence[Exercise]) -> list[Step]:
+    def _no_marks(self) -> str:
+        return f"The notebook {self._forged}, so it earns no marks."
+
+    def _waiting(self) -> list[Exercise]:
+        return [] if self._forged else [e for e in self._exercises if e.name not in self._checked]
+
+    def _limits(self) -> Limits:
+        settings, own_file = self._settings, self._settings.assignment.own_file
+        room, triton = int(settings.gigabytes * GB), any(e.triton for e in self._exercises)
+        return Limits(
+            memory=room + triton * _TRITON_MEMORY,
+            disk=room,
+            isolate=settings.isolate,
+            readable=[own_file] if own_file else [],
+            private=settings.private,
+        )
+
+    def _steps(self, cells: Sequence[Cell], exercises: Sequence[Exercise], key: str) -> list[Step]:
         settings, assignment = self._settings, self._settings.assignment
         own_file = assignment.own_file and str(assignment.own_file)
         cuda = any("cuda" in cell.source for cell in cells)
-        given = {e.name: e.points for e in exercises}, settings.seed, own_file, cuda
+        given = key, {e.name: e.points for e in exercises}, settings.seed, own_file, cuda
         return [
-            Step(f"{_IN_KERNEL}.begin(get_ipython(), *{given!a})", _START_SECONDS),
+            Step(f"{_BEGIN}(get_ipython(), *{given!a})", _START_SECONDS),
             *(Step(cell.source, settings.seconds) for cell in cells),
             *(
                 Step(
-                    f"{_IN_KERNEL}.mark({e.name!a}, {assignment.part_marks})",
+                    f"{in_kernel.MARK}({e.name!a}, {assignment.part_marks})",
                     settings.seconds + e.triton * _TRITON_SECONDS,
                 )
                 for e in exercises
             ),
         ]
 
-    def _take(self, records: Sequence[dict[str, Any]], cells: Sequence[Cell]) -> None:
+    def _take(self, records: Sequence[Record]) -> None:
+        raised: dict[Cell, list[Raised]] = {}
         for record in records:
-            if "exercise" in record:
-                self._records[record.pop("exercise")] = record
-            elif 0 < record.get("cell", 0) <= len(cells):
-                cell = cells[record["cell"] - 1]
-                if not record["exited"]:
-                    self._raised.setdefault(cell, record)
-                elif cell not in self._exited:
-                    self._exited.append(cell)
+            if isinstance(record, Forged):
+                self._forged = self._forged or record.what
+            elif isinstance(record, Checked):
+                self._checked[record.exercise] = record
+            elif isinstance(record, Raised) and record.place in self._ran:
+                raised.setdefault(self._ran[record.place], []).append(record)
+        self._history.raised |= raised
 
     def _blame(self, culprit: Cell | str, stop: Stop) -> None:
+        gigabytes = f"{self._settings.gigabytes:g} GB"
         what = {
             "time": f"was still running after {self._settings.seconds:g} seconds",
             "slowest": "was the slowest part of a notebook that took too long",
-            "memory": f"needed more than {self._settings.gigabytes:g} GB of memory",
+            "memory": f"needed more than {gigabytes} of memory",
+            "disk": f"wrote more than {gigabytes} or {scratch.MOST_FILES:,} files",
             "crash": "crashed the kernel",
         }[stop.reason]
         if isinstance(culprit, str):
-            record = {"status": "error", "message": f"{culprit}: when it was checked, it {what}."}
-            self._records.setdefault(culprit, record)
+            self._checked.setdefault(culprit, _error(culprit, f"when it was checked, it {what}."))
             return
-        self._dropped[culprit] = what
-        self._records.clear()
-        if len(self._dropped) > MOST_DROPPED:
+        self._history.dropped[culprit] = what
+        self._checked.clear()
+        if len(self._history.dropped) > MOST_DROPPED:
             why = f"more than {MOST_DROPPED} cells had to be dropped, which is the limit."
-            for e in self._exercises:
-                self._records[e.name] = {"status": "error", "message": f"{e.name}: {why}"}
+            self._checked = {e.name: _error(e.name, why) for e in self._exercises}
 
-    def _mark(self, exercise: Exercise, status: Any, message: str, share: float = 0) -> Mark:
-        name, message = exercise.name, printable(message)
-        if status == "fault":
-            return Mark.withheld(exercise, message)
-        if status in ("missing", "not_started"):
-            if causes := list(self._why_undefined(name, missing=status == "missing")):
-                return Mark.of(exercise, "error", f"{name}: {' '.join(causes)}")
-            if status == "missing" and message:
-                said = f"{name}: it should be a function, and is a value of type {message}."
-                return Mark.of(exercise, "error", said)
-            said = message or f"{name}: not started.\nNo cell defines it. Keep the name as given."
-            defining = [cell for cell in self._book.code if cell.defines(name)]
-            if len(defining) > 1 and defining[-1].is_stub and not defining[0].is_stub:
-                said += f"\nThe stub in {defining[-1]} replaces your answer in {defining[0]}."
-            return Mark.of(exercise, "not_started", said)
-        if "NameError" in message:  # what it needs may be in a cell that did not run
-            lost = [*self.notes(), *(f"{c} raised {r['error']}" for c, r in self._raised.items())]
-            message = "\n".join([message, *(printable(f"Earlier, {line}") for line in lost[:5])])
-        points = exercise.points if share == 1 else math.floor(exercise.points * share * 100) / 100
-        return Mark.of(exercise, status, message, tidy(points))
 
-    def _why_undefined(self, name: str, missing: bool) -> Iterator[str]:
-        for cell in self._book.cells:
-            if not cell.defines(name) or (not missing and cell.is_stub):
-                continue
-            if cell in self._dropped:
-                yield f"Its answer is in {cell}, which {self._dropped[cell]} and was dropped."
-            elif cell in self._raised:
-                yield printable(
-                    f"Its answer is in {cell}, which raised {self._raised[cell]['error']}."
-                )
-            elif cell.kind != "code" and "```" not in cell.source:
-                kind = "Markdown" if cell.kind == "markdown" else "raw text"
-                yield f"Its answer is in {cell}, which is {kind} and never ran. Change it to code."
+def _error(name: str, why: str) -> Checked:
+    return Checked(name, "error", f"{name}: {why}", share=0, reads=[], since={}, needs="")

@@ -1,6 +1,6 @@
 """Make a kernel fit to run someone else's cells: quiet, past errors, and installing nothing.
 
-This keeps honest notebooks from harming their own marks. It is no sandbox.
+This keeps honest notebooks from harming their own marks. `isolation` holds the rest.
 """
 
 import ast
@@ -8,7 +8,7 @@ import builtins
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 from unittest.mock import MagicMock
@@ -16,6 +16,7 @@ from unittest.mock import MagicMock
 import flashlab
 
 _GUARD = "__flashlab_past_errors__"
+_MOST_BOUND = 50  # names that are reported for one statement
 _WRAPPERS = {
     "time",
     "capture",
@@ -26,8 +27,11 @@ _KEPT = {"time", "run", "env", "writefile", "file"}  # magics that an answer may
 # They train a model with a finished answer, which is slow and earns nothing.
 _REWARDS = {"first_run": "watch_it_learn", "last_run": "first_steps"}
 
+# Hears of an error, with the names that its statement would have bound. "*" stands for any.
+OnError = Callable[[BaseException, Sequence[str]], None]
 
-def tame(shell: Any, on_error: Callable[[BaseException], None], check: Callable[..., None]) -> None:
+
+def tame(shell: Any, on_error: OnError, check: Callable[..., None]) -> None:
     """`on_error` hears of whatever a cell raises, and `check` stands in for `flashlab.check`."""
     _silence(shell)
     _refuse_commands(shell)
@@ -81,19 +85,19 @@ def _refuse_commands(shell: Any) -> None:
     shell.system, shell.getoutput = _nothing, lambda *args, **kwargs: SList()
 
 
-def _go_past_errors(shell: Any, on_error: Callable[[BaseException], None]) -> None:
+def _go_past_errors(shell: Any, on_error: OnError) -> None:
     """A line that worked only on the student's machine must not take the rest of its cell."""
 
     @contextmanager
-    def guard() -> Iterator[None]:
+    def guard(*binds: str) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            on_error(error)
+            on_error(error, binds)
 
     def after_cell(result: Any) -> None:
         if result is not None and (error := result.error_before_exec or result.error_in_exec):
-            on_error(error)
+            on_error(error, ())
 
     setattr(builtins, _GUARD, guard)
     shell.ast_transformers.append(_GuardEachStatement())
@@ -102,11 +106,35 @@ def _go_past_errors(shell: Any, on_error: Callable[[BaseException], None]) -> No
 
 class _GuardEachStatement(ast.NodeTransformer):
     def visit_Module(self, module: ast.Module) -> ast.Module:
-        return ast.fix_missing_locations(ast.Module(list(map(_guarded, module.body)), []))
+        body = [_guarded(part) for statement in module.body for part in _parts(statement)]
+        return ast.fix_missing_locations(ast.Module(body, []))
+
+
+def _parts(statement: ast.stmt) -> list[ast.stmt]:
+    """So that `import seaborn, math` gives math where there is no seaborn."""
+    if not isinstance(statement, ast.Import):
+        return [statement]
+    return [ast.copy_location(ast.Import([alias]), statement) for alias in statement.names]
 
 
 def _guarded(statement: ast.stmt) -> ast.stmt:
     if isinstance(statement, ast.ImportFrom) and statement.module == "__future__":
         return statement  # which may not be inside anything
-    guard = ast.withitem(ast.Call(ast.Name(_GUARD, ast.Load()), [], []))
+    binds: list[ast.expr] = [ast.Constant(name) for name in dict.fromkeys(_binds(statement))]
+    guard = ast.withitem(ast.Call(ast.Name(_GUARD, ast.Load()), binds[:_MOST_BOUND], []))
     return ast.copy_location(ast.With([guard], [statement]), statement)
+
+
+def _binds(node: ast.AST) -> Iterator[str]:
+    match node:
+        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Name(name, ast.Store()):
+            yield name
+        case ast.alias(name, asname):
+            yield asname or name.partition(".")[0]
+        case ast.Call(ast.Attribute(_, "run_line_magic"), [ast.Constant("run"), *_]):
+            yield "*"
+        case ast.Call(ast.Name("exec")):
+            yield "*"
+        case _:
+            for child in ast.iter_child_nodes(node):
+                yield from _binds(child)
