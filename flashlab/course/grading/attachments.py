@@ -9,7 +9,7 @@ from pathlib import Path
 from flashlab.course.exercise import Exercise
 from flashlab.course.grading import exports, names
 from flashlab.course.grading.files import MB, File, Unreadable, listed
-from flashlab.course.grading.handed_in import imported_by
+from flashlab.course.grading.handed_in import HandedIn, imported_by
 from flashlab.course.grading.notebook import Cell
 from flashlab.course.grading.owners import Submission
 
@@ -95,6 +95,21 @@ def lend(
             notes.append(f"Imported, though no student's name is on it: {listed(shared)}.")
         found.append(replace(each, borrowed=borrowed, notes=notes))
     return found
+
+
+def answers_not_imported(
+    book: HandedIn, attached: Mapping[str, File], exercises: Collection[Exercise]
+) -> Iterator[str]:
+    """A note, since such a file was meant to be graded, and may even be someone else's."""
+    modules: dict[str, list[File]] = {}
+    for path, file in attached.items():
+        if _is_python(file):
+            modules.setdefault(path.partition("/")[0].removesuffix(".py"), []).append(file)
+    imported = set(_imported(set(book.imports), modules))
+    rest = dict.fromkeys(f for files in modules.values() for f in files if f not in imported)
+    if idle := [file for file in rest if holds_an_answer(file, exercises)]:
+        where = listed(idle, len(book.file.parts) - 1)
+        yield f"{book.file.name} does not import the answers in {where}. Only notebooks are graded."
 
 
 def holds_an_answer(file: File, exercises: Collection[Exercise]) -> bool:

@@ -119,6 +119,7 @@ def _plan(submission: Submission, exercises: Sequence[Exercise]) -> _Plan:
             chosen[files[0]].append(exercise)
     for each, its in chosen.items():
         plan.jobs.append(_Job(each.file, attachments.of(each.file, submission), its))
+        plan.notes += attachments.answers_not_imported(each, plan.jobs[-1].attached, its)
     every = (each for files in claims.values() for each in files)
     plan.not_run = {e: None for e in every if e not in chosen and not e.untouched and not e.problem}
     plan.notes += _left_out(plan, claims)
@@ -130,7 +131,10 @@ def _problem(submission: Submission, lesson: str, files: Sequence[HandedIn]) -> 
         if len(files) == 1:
             return ""
         names = listed([each.file for each in files])
-        return f"There are {len(files)} different notebooks for {lesson}: {names}. Keep one."
+        return (
+            f"There are {len(files)} different notebooks for {lesson}: {names}. Keep one, or if "
+            "they are different people's, give each person a folder."
+        )
     if not submission.work:
         return "Nothing that was handed in is a notebook (.ipynb)."
     nameless = [each for each in submission.work if each.problem and not each.lessons]

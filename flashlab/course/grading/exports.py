@@ -40,17 +40,15 @@ def parse(name: str) -> Exported | None:
     return None
 
 
-def among(
-    entries: Collection[str], holding_work: Collection[str], holding_notebooks: Collection[str]
-) -> dict[str, Exported]:
+def among(entries: Collection[str], holding_notebooks: Collection[str]) -> dict[str, Exported]:
     """Those of a folder's entries that an export named, if it is an export at all.
 
     Canvas numbers each upload. So where differently named notebooks have the same numbers, as
     cs_336_2026_ana and cs_336_2026_bo do, those are not Canvas's, unless most of the rest are.
     """
     found = {entry: export for entry in entries if (export := parse(entry))}
-    if found.keys().isdisjoint(holding_work):
-        return {}
+    if holding_notebooks and found.keys().isdisjoint(holding_notebooks):  # as plot_64_128_a.pdf
+        return {entry: export for entry, export in found.items() if export.system == "Moodle"}
     uploads: dict[tuple[str, str], set[str]] = defaultdict(set)
     for entry, export in found.items():
         if export.upload:

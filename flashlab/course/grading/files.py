@@ -114,7 +114,9 @@ def listed(files: Collection[File], depth: int = 0) -> str:
             break
     whole = {path[:cut]: path for path in paths}
     said = [
-        "/".join(whole[path]) if count == 1 else f"{'/'.join(path)}/ ({count:,} files)"
+        "/".join(whole[path])
+        if count == 1
+        else f"{'/'.join(path)}{'/' * (path != whole[path])} ({count:,} files)"
         for path, count in counts.items()
     ]
     more = sum(list(counts.values())[_MOST_LISTED:])

@@ -1,5 +1,6 @@
 """What is left of a file's or a folder's name that could be a person's."""
 
+import functools
 import re
 from collections.abc import Collection
 from typing import NamedTuple
@@ -62,6 +63,7 @@ def number_pattern(lesson: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![^\W_]){number}(?![^\W_])")
 
 
+@functools.cache
 def words(name: str) -> tuple[str, ...]:
     return tuple(re.findall(r"[^\W_]+", name.casefold()))
 

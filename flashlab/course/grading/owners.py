@@ -106,16 +106,16 @@ class Sorter:
     def _exported(self, folder: _Folder) -> dict[File, Exported]:
         """The files that an export names, here or in a section's or late work's subfolder."""
         entries = set(map(folder.entry, folder.files))
-        work = [self._work[file] for file in folder.files if file in self._work]
         named = exports.among(
-            entries,
-            holding_work={folder.entry(each.file) for each in work},
-            holding_notebooks={folder.entry(each.file) for each in work if not each.problem},
+            entries, set(map(folder.entry, filter(self._is_a_notebook, folder.files)))
         )
         found = {f: named[folder.entry(f)] for f in folder.files if folder.entry(f) in named}
         for name, inner in folder.subfolders.items():
             below = {} if name in named else self._exported(inner)
-            if len({e[:3] for e in below.values()}) > 1 or not self._is_a_name(name):
+            people = {
+                e[:3] for f, e in below.items() if self._is_a_notebook(f) or e.system == "Moodle"
+            }
+            if len(people) > 1 or (people and not self._is_a_name(name)):
                 found |= below
         return found
 
@@ -213,7 +213,7 @@ class Sorter:
         """Why this row of a class may not be a student of their own."""
         if nameless := [file for file in one.files if file in unsigned]:
             yield f"No student's name is on {files.listed(nameless, folder.depth)}. {_GIVE_FOLDERS}"
-        elif any(exports.parse(folder.entry(file)) for file in one.files):
+        elif any(exports.parse(folder.entry(f)) for f in one.files if self._is_a_notebook(f)):
             yield (
                 "Its name is like Canvas's, but Canvas never gives two files the same numbers, so "
                 f"it was taken for a student of its own. {_GIVE_FOLDERS}"

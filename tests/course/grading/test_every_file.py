@@ -131,6 +131,15 @@ def test_a_notebook_given_alone_gets_only_what_it_imports(runs, tmp_path):
     assert given(runs) == [{"a.py", "b.py", "kit/ops.py"}]
 
 
+def test_answers_that_no_notebook_imports_are_named(tmp_path):
+    answer = b"def merge(): ..."
+    write(tmp_path, {"ana.ipynb": importing("kit.ops"), "kit/ops.py": answer, "bo.py": answer})
+    [student] = graded(tmp_path).values()
+    assert student.notes == [
+        "ana.ipynb does not import the answers in bo.py. Only notebooks are graded."
+    ]
+
+
 def test_what_is_past_a_limit_is_named(runs, tmp_path, monkeypatch):
     monkeypatch.setattr(attachments, "MOST", 3)
     contents = {f"data/{n:02}.txt": b"" for n in range(30)} | {"big.py": bytes(6 * 2**20)}

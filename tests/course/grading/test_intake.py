@@ -142,6 +142,11 @@ LAYOUTS = {
         {"cs_336_2026_ana.ipynb": A, "cs_336_2026_bo.ipynb": B},
         {f"cs_336_2026_{name}": [f"cs_336_2026_{name}.ipynb"] for name in ("ana", "bo")},
     ),
+    "plots with numbers": (
+        {f"ana/{FILE}": A, f"bo/{FILE}": B, **{f"bo/plots/n_{n}_64_a.pdf": b"%PDF" for n in "12"}},
+        {"ana": [FILE], "bo": [FILE]},
+    ),
+    "one person's plot": ({FILE: A, "plot_128_256_a.pdf": b"%PDF"}, {"week": [FILE]}),
     "a dated wrapper": (
         {f"hw2_2026_1225_x/ana/{FILE}": A, "hw2_2026_1225_x/bo/x.ipynb": FOURTH},
         {"ana": [FILE], "bo": []},
