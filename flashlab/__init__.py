@@ -9,6 +9,7 @@ from flashlab import nn as nn
 from flashlab.algorithms.flash import flash_attention_backward, flash_attention_forward
 from flashlab.algorithms.function import FlashAttentionFunction
 from flashlab.algorithms.merge import Partial, merge
+from flashlab.attention import flops as _flops
 from flashlab.attention.flash import explain, flash_attention
 from flashlab.attention.fp8 import fp8_attention
 from flashlab.attention.naive import naive_attention
@@ -42,6 +43,8 @@ __all__ = [
     "tensorized_attention",
     "trace",
 ]
+
+_flops.register()
 
 
 def __getattr__(name: str) -> Any:

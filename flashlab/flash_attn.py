@@ -5,15 +5,17 @@ packed. Causal attention lines the last query up with the last key. `window_size
 with -1 for no limit, and a `softcap` of 0 is none. Each function also takes flashlab's `backend`.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from flashlab import inputs
 from flashlab.attention import cache as kv_cache
 from flashlab.attention import lengths
-from flashlab.attention.arguments import prepare
+from flashlab.attention.arguments import Window, prepare
 from flashlab.attention.operator import attend
 from flashlab.options import MAX_SPLITS, Cache, Options
 
@@ -29,6 +31,8 @@ __all__ = [
 
 _DENSE, _PACKED = ("batch", "length", "heads", "head_dim"), ("total", "heads", "head_dim")
 
+WindowSize = Sequence[int | Tensor] | Tensor | np.ndarray
+
 
 def flash_attn_func(
     q: Tensor,
@@ -37,7 +41,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -70,7 +74,7 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -94,11 +98,8 @@ def flash_attn_varlen_func(
     starts_k = lengths.integers("cu_seqlens_k", cu_seqlens_k, q, (starts_q.shape[0],))
     if not starts_q.shape[0]:
         raise ValueError("cu_seqlens_q is empty, and must start with 0")
-    for side, starts, x, longest in (
-        ("q", cu_seqlens_q, q, max_seqlen_q),
-        ("k", cu_seqlens_k, k, max_seqlen_k),
-    ):
-        lengths.check_starts(side, starts, x.shape[2], longest)
+    starts_q = lengths.checked_starts("q", cu_seqlens_q, starts_q, q.shape[2], max_seqlen_q)
+    starts_k = lengths.checked_starts("k", cu_seqlens_k, starts_k, k.shape[2], max_seqlen_k)
     q, k, v, options = _prepare(
         q, k, v, softmax_scale, window_size, softcap, dropout_p=dropout_p, causal=causal,
         alibi_slopes=alibi_slopes, deterministic=deterministic, backend=backend,
@@ -109,32 +110,98 @@ def flash_attn_varlen_func(
     return (o, lse.squeeze(0), o.new_empty(0)) if return_attn_probs else o
 
 
-def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    backend: str = "auto",
+) -> Any:
     """`flash_attn_func` on `(batch, length, 3, heads, head_dim)`."""
     q, k, v = _unpack("qkv", qkv, _DENSE)
-    return flash_attn_func(q, k, v, *args, **kwargs)
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs, backend=backend,
+    )  # fmt: skip
 
 
-def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    backend: str = "auto",
+) -> Any:
     """`flash_attn_func` with k and v as `(batch, length, 2, heads, head_dim)`."""
     k, v = _unpack("kv", kv, _DENSE)
-    return flash_attn_func(q, k, v, *args, **kwargs)
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs, backend=backend,
+    )  # fmt: skip
 
 
 def flash_attn_varlen_qkvpacked_func(
-    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    backend: str = "auto",
 ) -> Any:
     """`flash_attn_varlen_func` on `(total, 3, heads, head_dim)`."""
     q, k, v = _unpack("qkv", qkv, _PACKED)
     return flash_attn_varlen_func(
-        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs
-    )
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs, backend=backend,
+    )  # fmt: skip
 
 
-def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    backend: str = "auto",
+) -> Any:
     """`flash_attn_varlen_func` with k and v as `(total, 2, heads, head_dim)`."""
     k, v = _unpack("kv", kv, _PACKED)
-    return flash_attn_varlen_func(q, k, v, *args, **kwargs)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs, backend=backend,
+    )  # fmt: skip
 
 
 def flash_attn_with_kvcache(
@@ -151,7 +218,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -256,25 +323,37 @@ def _prepare(
     k: Tensor,
     v: Tensor,
     scale: float | None,
-    window_size: tuple[int, int],
+    window_size: WindowSize,
     softcap: float,
+    dropout_p: float = 0.0,
     **rest: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Options]:
-    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
-        raise TypeError(f"window_size must be a pair (left, right), got {window_size!r}")
-    for side in window_size:
-        inputs.check_integer("each side of window_size", side, -1)
-    left, right = (None if side == -1 else side for side in window_size)
-    if isinstance(scale, Tensor) and not scale.ndim and not scale.requires_grad:
-        scale = scale.item()
     if scale is not None:
-        scale = inputs.number("softmax_scale", scale, "a number or None")
-    if inputs.number("softcap", softcap) < 0:
+        scale = inputs.number("softmax_scale", inputs.plain(scale), "a number or None")
+    softcap = inputs.number("softcap", inputs.plain(softcap))
+    if softcap < 0:
         raise ValueError(f"softcap must be above 0, or 0 for no cap, got {softcap}")
     q, k, v, options = prepare(
-        q, k, v, scale=scale, window=(left, right), softcap=softcap or None, **rest
-    )
+        q, k, v, scale=scale, window=_window(window_size), softcap=softcap or None,
+        dropout_p=inputs.plain(dropout_p), **rest,
+    )  # fmt: skip
     return q, k, v, options._replace(heads_inside=True)
+
+
+def _window(window_size: Any) -> Window:
+    """flash-attn only indexes it, so its callers pass tensors and arrays too."""
+    if not isinstance(window_size, tuple) and isinstance(window_size, Tensor | np.ndarray):
+        window_size = window_size.tolist()
+    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
+        raise TypeError(f"window_size must be a pair (left, right), got {window_size!r}")
+    sides = []
+    for side in window_size:
+        if type(side) is not int or side < -1:
+            if isinstance(side, Tensor | np.ndarray) and side.shape in ((), (1,)):
+                side = side.item()
+            inputs.check_integer("each side of window_size", side, -1)
+        sides.append(None if side == -1 else side)
+    return sides[0], sides[1]
 
 
 def _heads_first(layout: tuple[str, ...], **tensors: Tensor) -> list[Tensor]:

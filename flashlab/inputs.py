@@ -132,6 +132,12 @@ def number(name: str, value: float, wanted: str = "a number") -> float:
     return float(value)
 
 
+def plain(value: Any) -> Any:
+    """The number in a tensor of no dimensions, as torch's operators take it; else `value`."""
+    one = isinstance(value, Tensor) and not value.ndim and not value.requires_grad
+    return value.item() if one else value
+
+
 def resolve_scale(scale: float | None, q: Tensor) -> float:
     """The number that multiplies the scores: `head_dim ** -0.5` unless one is given."""
     return q.shape[-1] ** -0.5 if scale is None else number("scale", scale, "a number or None")

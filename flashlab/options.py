@@ -20,6 +20,8 @@ class Options(NamedTuple):
     # Each then has a row of its own in `slopes` and `seeds`.
     starts_q: Tensor | None = None
     starts_k: Tensor | None = None
+    # Or (batch, n_k), for `attention/documents.py` to turn into starts. No backend is given this.
+    documents: Tensor | None = None
     scale: float = 1.0
     left: int | None = None  # the band; causal attention has `right` 0
     right: int | None = None
@@ -47,9 +49,9 @@ class Options(NamedTuple):
 
 TENSORS = Options._fields.index("scale")  # how many of the options are tensors
 SCHEMA = (  # `Options`, as the operators declare it
-    "Tensor? mask, Tensor? slopes, Tensor? seeds, Tensor? starts_q, Tensor? starts_k, float scale, "
-    "SymInt? left, SymInt? right, float? softcap, float dropout_p, bool heads_inside, str backend, "
-    "bool deterministic"
+    "Tensor? mask, Tensor? slopes, Tensor? seeds, Tensor? starts_q, Tensor? starts_k, "
+    "Tensor? documents, float scale, SymInt? left, SymInt? right, float? softcap, float dropout_p, "
+    "bool heads_inside, str backend, bool deterministic"
 )
 
 

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from flashlab import inputs
-from flashlab.attention.flash import flash_attention
+from flashlab.attention.arguments import prepare
+from flashlab.attention.flash import attend_any_dims
+from flashlab.attention.operator import attend
+from flashlab.options import Options
 
 
 def scaled_dot_product_attention(
@@ -34,33 +37,82 @@ def scaled_dot_product_attention(
             `flash_attention`. Given a mask too, both apply, as in torch's fused kernels.
         scale: multiplies the scores; `d ** -0.5` if None.
         enable_gqa: key and value may each have any number of heads that divides query's.
+
+    Returns:
+        `(..., heads, n_q, d_v)`. It is laid out in memory like query wherever torch has a fused
+        kernel for the call, and is otherwise contiguous.
     """
     inputs.check_flag("is_causal", is_causal)
     inputs.check_flag("enable_gqa", enable_gqa)
     q, k, v = _broadcast(query, key, value, enable_gqa)
-    if isinstance(scale, Tensor) and scale.ndim == 0 and not scale.requires_grad:
-        scale = scale.item()
-
     n_q, n_k = q.shape[-2], k.shape[-2]
-    causal, window = False, None
+    right = n_q - n_k if is_causal else None
     # By name, since importing that class would load Triton. It is a tensor with no valid contents.
     if type(attn_mask).__name__ == "CausalBias":
-        causal = _is_lower_right(attn_mask, n_q, n_k, is_causal)
-        attn_mask, is_causal = None, not causal
+        right = 0 if _is_lower_right(attn_mask, n_q, n_k, is_causal) else n_q - n_k
+        attn_mask = None
     elif attn_mask is not None:
         _check_mask(attn_mask, q, n_k)
-
-    if is_causal and n_q > n_k:
-        window = (None, n_q - n_k)
-    elif is_causal:
-        causal = True
-        if n_q < n_k:  # no query sees the rest, and without them first-with-first is last-with-last
-            k, v = k[..., :n_q, :], v[..., :n_q, :]
-            if attn_mask is not None and attn_mask.ndim:
-                attn_mask = attn_mask[..., :n_q]
-    return flash_attention(
-        q, k, v, causal=causal, window=window, scale=scale, mask=attn_mask, dropout_p=dropout_p
+        attn_mask = _autocast(attn_mask, q)
+    q, k, v, options = prepare(
+        q, k, v, scale=inputs.plain(scale), mask=attn_mask, dropout_p=inputs.plain(dropout_p)
     )
+    if right is not None:
+        options = options._replace(right=right)
+    if query.is_contiguous() or not _is_fused(query, key, value, attn_mask, options, enable_gqa):
+        return attend_any_dims(q, k, v, options)[0]
+    return _attend_like_query(q, k, v, options)
+
+
+def _autocast(mask: Tensor, q: Tensor) -> Tensor:
+    """torch casts the mask along with the rest, which turns float32's lowest number into -inf."""
+    if mask.dtype in (torch.bool, torch.float64) or q.dtype == torch.float64 or q.is_meta:
+        return mask
+    device = "cuda" if q.is_cuda else q.device.type
+    if not torch.is_autocast_enabled(device):
+        return mask
+    if not mask.requires_grad:  # an expanded mask would be copied in full
+        mask = mask[tuple(slice(None) if step else slice(1) for step in mask.stride())]
+    return mask.to(torch.get_autocast_dtype(device))
+
+
+def _is_fused(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, grouped: bool
+) -> bool:
+    """Whether torch has a fused kernel for this call, on this kind of device."""
+    if not (q.ndim == k.ndim == v.ndim == 4 and q.stride(3) == k.stride(3) == v.stride(3) == 1):
+        return False
+    (batch, heads, _, width), (batch_k, heads_k, _, _) = q.shape, k.shape
+    batch_v, heads_v, _, width_v = v.shape
+    if not (batch == batch_k == batch_v and heads_k == heads_v and (grouped or heads == heads_k)):
+        return False
+    if q.is_cuda:
+        return q.dtype != torch.float64
+    plain_mask = mask is None or (mask.ndim in (2, 4) and not mask.requires_grad)
+    return plain_mask and width == width_v and not options.dropout_p
+
+
+def _attend_like_query(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    """`o` with its batch, heads and length in the order that q's have in memory."""
+    batch, heads, length, _ = q.shape
+    by_batch, by_head, by_row, _ = q.stride()
+    if not (by_batch and by_head and by_row):  # what is expanded has no place: torch picks one
+        by_batch, by_head, by_row, _ = torch.empty_like(q, device="meta").stride()
+    inside = options._replace(heads_inside=True)
+    if batch == 1 or ((heads == 1 or by_batch > by_head) and (length == 1 or by_batch > by_row)):
+        return attend(q, k, v, inside if by_head < by_row else options)[0]
+
+    # With the length outermost, batch and heads together are the heads of a batch of one.
+    folds = all(x.stride(0) == x.shape[1] * x.stride(1) for x in (q, k, v))
+    if folds and by_head < by_row and (options.mask is None or options.mask.shape[:2] == (1, 1)):
+        seeds = None if options.seeds is None else options.seeds.flatten(0, 1)[None]
+        q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
+        return attend(q, k, v, inside._replace(seeds=seeds))[0].squeeze(0).unflatten(0, (batch, -1))
+
+    order = [2, 1] if by_head < by_row else [1, 2]  # outermost first
+    order.insert(len([step for step in (by_head, by_row) if step > by_batch]), 0)
+    o = attend(q, k, v, options)[0].permute(*order, 3).contiguous()
+    return o.permute(*(order.index(dim) for dim in range(3)), 3)
 
 
 def _broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Tensor, Tensor, Tensor]:

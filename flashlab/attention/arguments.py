@@ -6,7 +6,8 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from flashlab import dropout, inputs
+from flashlab import inputs
+from flashlab.attention.seeds import draw
 from flashlab.options import Options
 
 BACKENDS = ("auto", "torch", "triton", "hopper")
@@ -75,11 +76,11 @@ def prepare(
     if alibi_slopes is not None or dropout_p:
         heads = tuple(q.shape[:-2]) if sequences is None else (sequences, q.shape[1])
         slopes = None if alibi_slopes is None else _slopes(alibi_slopes, q, heads)
-        seeds = dropout.draw_seeds(heads, q.device) if dropout_p and seeded else None
+        seeds = draw(heads, q.device) if dropout_p and seeded else None
     right = 0 if causal else right
     options = Options(
-        mask, slopes, seeds, None, None, scale, left, right, softcap, dropout_p, False, backend,
-        deterministic,
+        mask, slopes, seeds, None, None, None, scale, left, right, softcap, dropout_p, False,
+        backend, deterministic,
     )  # fmt: skip
     return q, k, v, options
 

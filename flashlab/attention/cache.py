@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from flashlab.attention import backends
-from flashlab.attention.operator import forward_shapes, needs_gradient, opaque, transforming
+from flashlab.attention.operator import (
+    forward_shapes,
+    needs_gradient,
+    opaque,
+    transforming,
+    watched,
+)
 from flashlab.options import SCHEMA, Cache, Options
 
 _CACHE = "Tensor? ends, Tensor? starts, Tensor? rows, Tensor? pages"  # `Cache`, in a schema
@@ -27,7 +33,7 @@ def attend(
             backends.choose(q, k, v, options)
         with torch.no_grad():
             (_append if plain else _append_op)(k, v, *new, *cache)
-    plain = plain and not needs_gradient(q, k, v, *new)
+    plain = plain and not needs_gradient(q, k, v, *new) and not watched()
     return (_decode if plain else _decode_op)(q, k, v, new, splits, *cache, *options)
 
 

@@ -85,7 +85,7 @@ def flash_attention(
         softcap=softcap, dropout_p=dropout_p, deterministic=deterministic, return_lse=return_lse,
         backend=backend,
     )  # fmt: skip
-    o, lse = _attend_any_dims(q, k, v, options)
+    o, lse = attend_any_dims(q, k, v, options)
     return Partial(o, lse) if return_lse else o
 
 
@@ -110,7 +110,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
     return Explanation(backend.name, reason)
 
 
-def _attend_any_dims(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+def attend_any_dims(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """Fold the batch dimensions into one, or add what is missing."""
     if q.ndim == 4:
         return attend(q, k, v, options)
@@ -123,15 +123,13 @@ def _attend_any_dims(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple
         return change(q), change(k), change(v), own
 
     if q.ndim < 4:
-        o, lse = _attend_any_dims(*changed(lambda x: x[None]))
+        o, lse = attend_any_dims(*changed(lambda x: x[None]))
         return o.squeeze(0), lse.squeeze(0)  # the gradient of `o[0]` would be a copy
     if mask is None or not q.shape[0] or _folds(mask, batch):
         o, lse = attend(*changed(lambda x: x.flatten(0, len(batch) - 1)))
         return o.unflatten(0, batch), lse.unflatten(0, batch)
     # Folding would copy the mask once for each entry that shares it.
-    parts = [
-        _attend_any_dims(*changed(lambda x, i=i: x[i % x.shape[0]])) for i in range(q.shape[0])
-    ]
+    parts = [attend_any_dims(*changed(lambda x, i=i: x[i % x.shape[0]])) for i in range(q.shape[0])]
     return torch.stack([o for o, _ in parts]), torch.stack([lse for _, lse in parts])
 
 

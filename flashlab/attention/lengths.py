@@ -41,14 +41,36 @@ def can_read(tensors: Iterable[Tensor | None]) -> bool:
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
-def check_starts(side: str, starts: Tensor, total: int, longest: int | Tensor) -> None:
-    """`cu_seqlens_q` or `cu_seqlens_k` must cut `total` rows into pieces, none above `longest`."""
+def asserted(starts: Tensor, least: int, most: int, message: str) -> Tensor:
+    """`starts`, once their device has asserted that they run from 0 to a total in this range."""
+    if transforming():
+        return starts
+    sound = (starts[0] == 0) & (starts.diff() >= 0).all()
+    return _assert(starts, sound & (least <= starts[-1]) & (starts[-1] <= most), message)
+
+
+# With a memory budget, torch 2.11 cannot partition a graph that holds a bare assertion.
+@torch.library.custom_op("flashlab::asserted", mutates_args=())
+def _assert(x: Tensor, condition: Tensor, message: str) -> Tensor:
+    torch._assert_async(condition, message)
+    return x.clone()
+
+
+_assert.register_fake(lambda x, condition, message: torch.empty_like(x))
+
+
+def checked_starts(
+    side: str, given: Tensor, starts: Tensor, total: int, longest: int | Tensor
+) -> Tensor:
+    """`starts`, which is `given` as int32. They must cut `total` rows into pieces to `longest`."""
     name = f"cu_seqlens_{side}"
-    if not can_read([starts]):
-        if not transforming():
-            sound = (starts[0] == 0) & (starts.diff() >= 0).all() & (starts[-1] <= total)
-            torch._assert_async(sound, f"{name} must be running totals from 0, within {side}")
-        return
+    if not can_read([given]):
+        return asserted(starts, 0, total, f"{name} must be running totals from 0, within {side}")
+    _check_starts(name, side, given, total, longest)
+    return starts
+
+
+def _check_starts(name: str, side: str, starts: Tensor, total: int, longest: int | Tensor) -> None:
     if not isinstance(longest, Tensor):  # callers often leave `lengths.max()` as it is
         inputs.check_integer(f"max_seqlen_{side}", longest, 0)
     longest, version = int(longest), None if starts.is_inference() else starts._version

@@ -7,6 +7,8 @@ No single mechanism of torch's serves every caller, so each gets the cheapest th
     ordinary autograd                        an autograd.Function without them, which is faster
     no gradient                              the backend itself
 
+The last three also go through the custom ops while one of torch's own dispatch modes looks on.
+
 All of them take flat arguments: the forward pass `(q, k, v, *options)`, and the backward pass
 `(q, k, v, *saved, do, dlse, with_dmask, *options)`.
 """
@@ -17,8 +19,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from flashlab.attention import backends
+from flashlab.attention import backends, cropped, documents
 from flashlab.errors import SECOND_DERIVATIVE
 from flashlab.inputs import statistics_dtype
 from flashlab.options import SCHEMA, TENSORS, Options, Saved
@@ -32,6 +35,7 @@ FORWARD_MODE = (
 
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
+_modes = torch._C._len_torch_dispatch_stack
 _batched = torch._C._functorch.is_legacy_batchedtensor  # under is_grads_batched=True
 
 
@@ -46,8 +50,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, T
         run = _forward_op
     elif needs_gradient(q, k, v, options.mask):
         run = _Attention.apply
+    elif _modes():
+        run = _forward
     else:
-        return backends.choose(q, k, v, options)[0].forward(q, k, v, options)[:2]
+        return _passes(q, k, v, options).forward(q, k, v, options)[:2]
     o, lse, _ = run(q, k, v, *options)
     return o, lse
 
@@ -71,10 +77,37 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
+def watched() -> bool:
+    """Whether a mode of torch's, such as its FLOP counter, must see attention as one operator.
+
+    Other dispatch modes, such as `flashlab.trace`'s, are there to see what a backend does.
+    """
+    if not _modes():
+        return False
+    modes = _get_current_dispatch_mode_stack()  # each class ends in TorchDispatchMode and object
+    return any(cls.__module__.startswith("torch.") for m in modes for cls in type(m).__mro__[:-2])
+
+
+def _passes(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
+    """A backend, or a module with the same `forward` and `backward` that leads to one."""
+    if options.documents is not None:
+        return documents
+    if options.right and options.right < 0:
+        return cropped
+    return backends.choose(q, k, v, options)[0]
+
+
 def _forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Results:
     options = Options(*flat)
-    backend, _ = backends.choose(q, k, v, options)
-    return tuple(backend.forward(q, k, v, options))
+    if watched():
+        o, lse, rest = _forward_op(q, k, v, *flat)
+        return o, lse, rest if options.additive else None
+    return tuple(_passes(q, k, v, options).forward(q, k, v, options))
+
+
+def _run_forward(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Results:
+    options = Options(*flat)
+    return tuple(_passes(q, k, v, options).forward(q, k, v, options))
 
 
 def _backward(*args: Any) -> Results:
@@ -83,7 +116,7 @@ def _backward(*args: Any) -> Results:
     saved = Saved(o, lse, rest if options.additive else None)  # not a custom op's stand-in for None
     if dlse is not None:  # whatever was computed from an lse of -inf may send back NaN
         dlse = dlse.masked_fill(saved.lse.isneginf(), 0)
-    backend, _ = backends.choose(q, k, v, options)
+    backend = _passes(q, k, v, options)
     mask = options.mask if with_dmask else None
     by_key = mask is not None and mask.shape[-1] != 1
     dq, dk, dv, dmask = backend.backward(q, k, v, saved, do, dlse, options, by_key)
@@ -113,6 +146,8 @@ def _differentiate(ctx: Any, do: Tensor | None, dlse: Tensor | None, _: None) ->
         run = _backward_op
     elif torch.is_grad_enabled():  # create_graph=True
         run = _Gradients.apply
+    elif watched():
+        run = _backward_op
     with_dmask = ctx.needs_input_grad[3]
     dq, dk, dv, dmask = run(q, k, v, o, lse, rest, do, dlse, with_dmask, *tensors, *ctx.numbers)
     return dq, dk, dv, dmask if with_dmask else None, *(None,) * (len(Options._fields) - 1)
@@ -174,7 +209,7 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(*args: Any) -> Results:
-        return (_backward_op if opaque(*args[:7]) else _backward)(*args)
+        return (_backward_op if opaque(*args[:7]) or watched() else _backward)(*args)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -219,7 +254,7 @@ def _operator(
 
 _forward_op = _operator(
     "attention",
-    _forward,
+    _run_forward,
     forward_shapes,
     f"(Tensor q, Tensor k, Tensor v, {SCHEMA}) -> (Tensor, Tensor, Tensor)",
 )

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, seed, settings
@@ -19,6 +20,11 @@ SIGNATURES = {  # from flash_attn/flash_attn_interface.py in flash-attn 2
     "flash_attn_func": f"q k v {SHARED} return_attn_probs",
     "flash_attn_varlen_func": "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k "
     f"{SHARED} return_attn_probs block_table",
+    "flash_attn_qkvpacked_func": f"qkv {SHARED} return_attn_probs",
+    "flash_attn_kvpacked_func": f"q kv {SHARED} return_attn_probs",
+    "flash_attn_varlen_qkvpacked_func": f"qkv cu_seqlens max_seqlen {SHARED} return_attn_probs",
+    "flash_attn_varlen_kvpacked_func": "q kv cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k "
+    f"{SHARED} return_attn_probs",
     "flash_attn_with_kvcache": "q k_cache v_cache k v rotary_cos rotary_sin cache_seqlens "
     "cache_batch_idx cache_leftpad block_table softmax_scale causal window_size softcap "
     "rotary_interleaved alibi_slopes num_splits return_softmax_lse",
@@ -53,6 +59,41 @@ def test_dense(backend, d):
     options = {"scale": 0.3, "window": (9, None), "softcap": 4.0, "alibi_slopes": slopes}
     reference = Reference(*(x.transpose(1, 2) for x in (q, k, v, do)), **options)
     reference.check(lse=lse, **{n: x.transpose(1, 2) for n, x in (results | {"o": o}).items()})
+
+
+@pytest.mark.parametrize(
+    "form",
+    [list, torch.tensor, np.array, lambda w: tuple(torch.tensor(w)), lambda w: tuple(np.array(w))],
+)
+@pytest.mark.parametrize("window", [(2, 1), (-1, 0)])
+def test_the_window_may_be_anything_that_holds_two_integers(window, form):
+    q, starts = randn(1, 10, 2, 16), starts_of([10])
+    expected = flash_attn_func(q, q, q, window_size=window)
+    given = {"window_size": form(window)}
+    for o in (
+        flash_attn_func(q, q, q, **given),
+        flash_attn_varlen_func(q[0], q[0], q[0], starts, starts, 10, 10, **given)[None],
+        flash_attn.flash_attn_with_kvcache(q, q, q, **given),
+    ):
+        torch.testing.assert_close(o, expected)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_packed_forms_hand_on_every_option(causal):
+    qkv, starts = randn(1, 6, 3, 2, 16), starts_of([6])
+    q, kv = qkv[:, :, 0], qkv[:, :, 1:]
+    options = 0.25, 0.3, causal, (3, 1), 2.0, randn(2).abs(), True
+    found = []
+    for attend, args in (
+        (flash_attn_func, qkv.unbind(2)),
+        (flash_attn.flash_attn_qkvpacked_func, (qkv,)),
+        (flash_attn.flash_attn_kvpacked_func, (q, kv)),
+        (flash_attn.flash_attn_varlen_qkvpacked_func, (qkv[0], starts, 6)),
+        (flash_attn.flash_attn_varlen_kvpacked_func, (q[0], kv[0], starts, starts, 6, 6)),
+    ):
+        torch.manual_seed(0)
+        found.append(attend(*args, *options, backend="torch").view_as(q))
+    torch.testing.assert_close(found[1:], found[:1] * 4)
 
 
 def test_the_packed_qkv_forms_are_the_plain_ones():
@@ -207,6 +248,7 @@ X, STARTS = torch.zeros(6, 2, 8), torch.tensor([0, 2, 6])
         ({"max_seqlen_q": 3}, ValueError, "max_seqlen_q is 3, and one length is 4"),
         ({"max_seqlen_k": 4.0}, TypeError, "max_seqlen_k must be an integer"),
         ({"window_size": (-2, 0)}, ValueError, "window_size must be at least -1"),
+        ({"window_size": torch.ones(2)}, TypeError, "window_size must be an integer"),
         ({"window_size": None}, TypeError, "window_size must be a pair"),
         ({"softcap": -1.0}, ValueError, "or 0 for no cap"),
         ({"softmax_scale": "1"}, TypeError, "softmax_scale must be a number"),

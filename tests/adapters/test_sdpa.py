@@ -1,6 +1,7 @@
 """`flashlab.scaled_dot_product_attention`, against torch's own in float64."""
 
 import inspect
+import itertools
 import random
 
 import pytest
@@ -136,6 +137,93 @@ def test_is_causal_makes_no_mask(sizes):
     n = 1536  # on the CPU, where a trace sees every tensor
     tensors = [x.cpu() for x in qkv(n * sizes[0], n * sizes[1])]
     assert flashlab.trace(lambda: ours(*tensors, is_causal=True)).largest.nbytes < n * n
+
+
+def laid_out(x, order):
+    """The same values, with these dimensions in memory from the outermost in."""
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
+
+
+def steps(x):
+    return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1]
+
+
+ORDERS = [(*order, 3) for order in itertools.permutations(range(3))]
+
+
+@pytest.mark.parametrize("order", ORDERS, ids=str)
+@pytest.mark.parametrize(("n_q", "n_k"), [(5, 5), (5, 9)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_output_is_laid_out_like_the_query(order, n_q, n_k, masked):
+    tensors = [laid_out(x, order) for x in qkv(n_q, n_k, lead=(3, 4), lead_k=(3, 2))]
+    options = {"is_causal": True, "enable_gqa": True}
+    if masked:
+        options["attn_mask"] = randn(3, 1, n_q, n_k) > -1
+    actual = results(ours, tensors, **options)
+    assert actual[0].stride() == tensors[0].stride()
+    assert_close(actual, results(theirs, tensors, **options), rtol=0, atol=1e-4)
+    if order in ORDERS[:2] or (order == (2, 0, 1, 3) and not masked):
+        assert [x.stride() for x in actual[1:]] == [x.stride() for x in tensors]
+
+
+def test_on_a_cpu_the_layout_is_torchs_whichever_kernel_it_takes():
+    for seed in range(400):
+        rng = random.Random(seed)
+        lead = rng.choice([(2, 3), (2, 3), (2, 3), (1, 3), (2, 1), (3,), (2, 2, 3)])
+        shapes = [(*lead, n, d) for n, d in ((5, 8), (7, 8), (7, rng.choice((8, 8, 8, 4))))]
+        order = rng.sample(range(len(lead) + 1), len(lead) + 1)
+        order.insert(len(order) if rng.random() < 0.8 else 0, len(lead) + 1)
+        q, k, v = (laid_out(torch.randn(shape), order) for shape in shapes)
+        q = rng.choice([q, q, q[..., 1:, :], q[:1].expand_as(q)])
+        k, v = (k, v) if rng.random() < 0.9 else (k[:1], v[:1])
+        mask = rng.choice([None, None, torch.randn(1, 7), torch.randn(1, 1, 7)])
+        args = q, k, v, mask, rng.choice((0, 0, 0, 0.1))
+        expected = torch.nn.functional.scaled_dot_product_attention(*args)
+        assert steps(ours(*args)) == steps(expected), f"seed {seed}"
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (2, 0, 1, 3)])
+def test_the_usual_layouts_cost_no_copy(order):
+    tensors = [x.cpu() for x in qkv(2048, 4, 64, lead=(8, 8))]
+    peaks = [
+        flashlab.trace(lambda args=args: ours(*args)).peak_bytes
+        for args in (tensors, [laid_out(x, order) for x in tensors])
+    ]
+    assert peaks[1] < peaks[0] + tensors[0].nbytes / 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (2, 0, 1, 3), (1, 2, 0, 3)])
+def test_the_layout_holds_when_compiled(order):
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    tensors = [laid_out(x, order) for x in qkv(5, 7, lead=(2, 3))]
+    assert compiled(*tensors).stride() == tensors[0].stride()
+
+
+@pytest.mark.parametrize("expanded", [False, True])
+def test_autocast_casts_the_mask_too(expanded):
+    tensors, mask = qkv(3, 9, lead=(2, 2)), 300 + randn(3, 9)  # float16 has steps of 0.25 there
+    mask[1] = torch.finfo(torch.float32).min
+    mask = mask.expand(2, 2, 3, 9) if expanded else mask
+    with torch.autocast(DEVICE, torch.float16):
+        o = ours(*tensors, mask)
+    assert not o[:, :, 1].any()
+    expected = theirs(*(x.half().double() for x in (*tensors, mask)))
+    assert_close(o.double(), expected, rtol=0, atol=4e-3)
+
+
+def test_under_autocast_a_mask_gets_a_gradient_of_its_own_dtype():
+    with torch.autocast(DEVICE, torch.float16):
+        actual = results(ours, tensors := [*qkv(3, 9), randn(3, 9)])
+    assert_close(actual[4], results(theirs, tensors)[4], rtol=0, atol=2e-2)
+
+
+def test_numbers_may_come_as_tensors():
+    tensors = qkv(3, 9)
+    assert torch.equal(
+        ours(*tensors, None, torch.tensor(0.0), scale=torch.tensor(0.5)), ours(*tensors, scale=0.5)
+    )
 
 
 @pytest.mark.slow
