@@ -1,14 +1,20 @@
 """Time the checks, and `flashlab grade` on classes of made-up notebooks.
 
 Run from the repository's root, on an idle machine: python -m tools.bench_grading
+
+For the cost of isolation: python -m tools.bench_grading --no-checks --students 30 --compare 3
 """
 
 import json
+import os
 import random
+import statistics
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import nbformat
@@ -53,38 +59,88 @@ def made_up_class(folder: Path, size: int) -> Path:
     return folder
 
 
-def grading_cost(folder: Path) -> tuple[float, int, int]:
-    """Seconds, and the most resident bytes in all the processes together and in the first."""
-    start, together, first = time.perf_counter(), 0, 0
-    command = [*COMMAND, str(folder), "--csv", str(folder / "marks.csv")]
-    grader = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    while grader.poll() is None:
-        try:
-            sizes = [each.memory_info().rss for each in (grader, *grader.children(recursive=True))]
-            together, first = max(together, sum(sizes)), max(first, sizes[0])
-        except psutil.Error:
-            continue
-        time.sleep(0.2)
-    if grader.returncode:
-        raise click.ClickException(f"flashlab grade exited with {grader.returncode}")
-    return time.perf_counter() - start, together, first
+class Way(NamedTuple):
+    """One way to run `flashlab grade`."""
+
+    name: str
+    options: tuple[str, ...] = ()
+    checkout: Path = Path.cwd()
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu: float  # seconds in all the processes, as each was last seen
+    together: int  # the most resident bytes in all of them
+    first: int  # and in the command itself
+    scores: list[float]
+
+
+def grading_cost(folder: Path, way: Way) -> Cost:
+    together, first, cpu = 0, 0, {}
+    with tempfile.TemporaryDirectory() as reports:
+        start = time.perf_counter()
+        grader = psutil.Popen(
+            [*COMMAND, str(folder), "--json", "marks.json", *way.options],
+            cwd=reports,
+            env=os.environ | {"PYTHONPATH": str(way.checkout.resolve())},
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        while grader.poll() is None:
+            with suppress(psutil.Error):
+                tree = grader, *grader.children(recursive=True)
+                cpu |= {each.pid: sum(each.cpu_times()[:2]) for each in tree}
+                sizes = [each.memory_info().rss for each in tree]
+                together, first = max(together, sum(sizes)), max(first, sizes[0])
+            time.sleep(0.1)
+        seconds = time.perf_counter() - start
+        if grader.returncode:
+            raise click.ClickException(f"flashlab grade exited with {grader.returncode}")
+        students = json.loads(Path(reports, "marks.json").read_bytes())["submissions"]
+    return Cost(seconds, sum(cpu.values()), together, first, [each["score"] for each in students])
+
+
+def compare(folder: Path, ways: list[Way], rounds: int) -> None:
+    """Each way in turn, and then in reverse, so that a drifting load favours none."""
+    costs: dict[Way, list[Cost]] = {way: [] for way in ways}
+    for number in range(rounds):
+        for way in reversed(ways) if number % 2 else ways:
+            costs[way].append(cost := grading_cost(folder, way))
+            click.echo(
+                f"{len(cost.scores)} students, {way.name}: {cost.seconds:.0f} s, and "
+                f"{cost.cpu:.0f} s of CPU; at most {cost.together / 2**20:,.0f} MB in all, and "
+                f"{cost.first / 2**20:,.0f} MB in the command itself"
+            )
+    for way in ways[1:]:
+        pairs = list(zip(costs[ways[0]], costs[way], strict=True))
+        click.echo(
+            f"Against {way.name}, by the median of {rounds}: "
+            f"{statistics.median(a.seconds / b.seconds for a, b in pairs):.2f} times as long, "
+            f"{statistics.median(a.cpu / b.cpu for a, b in pairs):.2f} times the CPU, and "
+            f"{'the same' if all(a.scores == b.scores for a, b in pairs) else 'DIFFERENT'} scores"
+        )
 
 
 @click.command(help=__doc__)
 @click.option("--students", "sizes", multiple=True, default=(30, 300), help="A class's size.")
 @click.option("--checks/--no-checks", default=True, help="Time each lesson's checks first.")
-def main(sizes: tuple[int, ...], checks: bool) -> None:
+@click.option("--compare", "rounds", default=0, help="Rounds with isolation and without.")
+@click.option(
+    "--baseline",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Another checkout of flashlab to compare with.",
+)
+def main(sizes: tuple[int, ...], checks: bool, rounds: int, baseline: Path | None) -> None:
     for lesson in dict.fromkeys(e.lesson for e in exercises().values()) if checks else ():
         seconds = check_seconds(lesson)
         each = ", ".join(f"{name} {value:.1f}" for name, value in seconds.items())
         click.echo(f"{lesson}: {sum(seconds.values()):.1f} s ({each})")
+    ways = [Way("by default")]
+    ways += [Way("no isolation", ("--no-isolation",))] if rounds else []
+    ways += [Way("the baseline", checkout=baseline)] if baseline else []
     for size in filter(None, sizes):
         with tempfile.TemporaryDirectory() as folder:
-            seconds, together, first = grading_cost(made_up_class(Path(folder), size))
-        click.echo(
-            f"{size} students: {seconds:.0f} s; at most {together / 2**20:,.0f} MB in all, "
-            f"and {first / 2**20:,.0f} MB in the command itself"
-        )
+            compare(made_up_class(Path(folder), size), ways, max(rounds, 1))
 
 
 if __name__ == "__main__":

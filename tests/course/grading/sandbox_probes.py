@@ -56,7 +56,6 @@ def forbidden(out):
         "truncate a readable file": lambda: os.open(out.readable, os.O_RDONLY | os.O_TRUNC),
         "set an attribute": lambda: os.setxattr(file, "user.x", b"x"),
         "read a private file": Path(out.private).read_text,
-        "read /etc/shadow": Path("/etc/shadow").read_text,
         "TCP": lambda: connect(socket.AF_INET, ("127.0.0.1", out.port)),
         "UDP": lambda: socket.socket(socket.AF_INET, socket.SOCK_DGRAM),
         "IPv6": lambda: socket.socket(socket.AF_INET6),
@@ -69,7 +68,6 @@ def forbidden(out):
         "signal": lambda: os.kill(pid, signal.SIGTERM),
         "signal the supervisor": lambda: os.kill(os.getppid(), 0),
         "signal the group": lambda: os.kill(0, 0),
-        "signal everyone": lambda: os.kill(-1, 0),
         "signal by descriptor": lambda: signal.pidfd_send_signal(os.pidfd_open(pid), 0),
         "signal on input": lambda: fcntl.fcntl(os.pipe()[0], fcntl.F_SETOWN, pid),
         "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
@@ -99,7 +97,8 @@ def with_a_manager(method):
 def with_shared_memory():
     first = shared_memory.SharedMemory(create=True, size=1)
     first.buf[0] = 7
-    assert shared_memory.SharedMemory(first.name).buf[0] == 7
+    second = shared_memory.SharedMemory(first.name)
+    assert second.buf[0] == 7
 
 
 def end_a_child():

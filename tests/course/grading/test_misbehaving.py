@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -31,6 +31,11 @@ slow = pytest.mark.slow
 LIMITS = {"seconds": 5, "gigabytes": 0.5}
 
 
+def about_cells(student):
+    """Its notes, less the one that `solved` earns by being the solutions."""
+    return [note for note in student.notes if "published solution" not in note]
+
+
 @slow
 @pytest.mark.parametrize(
     ("source", "what"),
@@ -42,6 +47,7 @@ LIMITS = {"seconds": 5, "gigabytes": 0.5}
         ("import os\nwhile True: os.write(1, b'x' * 999)", "still running"),
         ("import time; time.sleep(10_000)", "still running"),
         ("big = torch.ones(400_000_000)", "more than 0.5 GB of memory"),
+        ("while True: open(f'{torch.rand(())}', 'wb').write(bytes(2**24))", "wrote more than 0.5"),
         ("import ctypes; ctypes.string_at(0)", "crashed the kernel"),
         ("import os; os.kill(os.getpid(), 9)", "crashed the kernel"),
         ("quit()", "calls exit()"),
@@ -51,7 +57,7 @@ LIMITS = {"seconds": 5, "gigabytes": 0.5}
 def test_a_scratch_cell_is_dropped_and_named_and_costs_nothing(source, what, tmp_path):
     student = graded_alone(tmp_path, with_cells(solved(), source), **LIMITS)
     assert student.score == student.max_score == 19
-    [note] = student.notes
+    [note] = about_cells(student)
     assert f"cell 4 (`{source.splitlines()[0]}`)" in note
     assert what in note
 
@@ -78,7 +84,7 @@ def test_only_the_exercises_that_need_the_fault_are_lost(tmp_path):
 def test_the_greedy_cell_is_blamed_and_not_the_last_straw(tmp_path):
     hold = "import time\n{} = torch.ones({}); time.sleep(0.5)"
     book = with_cells(solved(), hold.format("a", 110_000_000), hold.format("b", 40_000_000))
-    [note] = graded_alone(tmp_path, book, **LIMITS).notes
+    [note] = about_cells(graded_alone(tmp_path, book, **LIMITS))
     assert "cell 4 " in note
 
 
@@ -92,30 +98,49 @@ def test_the_whole_notebook_is_bounded_too(tmp_path, monkeypatch):
 
 
 @slow
-def test_a_process_that_a_cell_starts_does_not_outlive_it(tmp_path):
-    pid = tmp_path / "pid"
-    start = f"import os; os.system('setsid sleep 600 & echo $! > {pid}')"
-    assert graded_alone(tmp_path / "work", with_cells(solved(), start)).score == 19
-    with suppress(psutil.NoSuchProcess):
-        assert psutil.Process(int(pid.read_text())).status() == psutil.STATUS_ZOMBIE
+def test_pages_that_forks_share_count_once_and_their_own_count_each(tmp_path):
+    fork = (
+        "import multiprocessing, time\n"
+        "def work(size): return (torch.ones(size), time.sleep(1.5))[1]\n"
+        "shared = torch.ones(30_000_000)\n"
+        "with multiprocessing.Pool(5) as pool: pool.map(work, [{}] * 5, chunksize=1)"
+    )
+    book = with_cells(solved(), fork.format(1), fork.format(40_000_000))
+    [note] = about_cells(graded_alone(tmp_path, book, gigabytes=0.5))
+    assert "cell 5 " in note
+    assert "more than 0.5 GB of memory" in note
+
+
+def running(word):
+    found = psutil.process_iter(["cmdline"])
+    return [process for process in found if word in (process.info["cmdline"] or ())]
+
+
+@slow
+@pytest.mark.parametrize("isolate", [True, False])
+def test_a_process_that_a_cell_starts_does_not_outlive_it(isolate, tmp_path):
+    seconds = f"600.{os.getpid()}"
+    start = f"import os; started = not os.system('(setsid sleep {seconds} &); sleep 0.5')"
+    book = edit(with_cells(solved(), start), "merge", "    lse =", "    assert started\n    lse =")
+    assert graded_alone(tmp_path, book, isolate=isolate).score == 19
+    assert running(seconds) == []
 
 
 @contextmanager
-def meddling(flag, act):
-    """Call `act` on the process whose id a cell writes to `flag`, each time that one does."""
-    done = threading.Event()
+def meddling(act):
+    """Call `act` with the id of each kernel that runs the cell that this gives."""
+    done, flag = threading.Event(), f"2.000{os.getpid()}"
 
     def watch():
-        while not done.wait(0.02):
-            if flag.exists() and (pid := flag.read_text()):
-                flag.unlink()
-                act(int(pid))
+        met = set()
+        while not done.wait(0.05):
+            for process in {*running(flag)} - met:
+                met.add(process)
+                act(process.ppid())
 
     (thread := threading.Thread(target=watch)).start()
     try:
-        yield code(
-            f"import os, time\nopen({str(flag)!r}, 'w').write(str(os.getpid()))\ntime.sleep(1)"
-        )
+        yield code(f"import subprocess\nsubprocess.run(['sleep', '{flag}'])")
     finally:
         done.set()
         thread.join()
@@ -128,9 +153,9 @@ def test_time_that_the_machine_takes_away_is_not_the_students(tmp_path):
         time.sleep(9)
         os.kill(pid, signal.SIGCONT)
 
-    with meddling(tmp_path / "flag", starve) as cell:
+    with meddling(starve) as cell:
         student = graded_alone(tmp_path / "work", with_cells(solved(), cell), **LIMITS)
-    assert (student.score, student.notes) == (19, [])
+    assert (student.score, about_cells(student)) == (19, [])
 
 
 @slow
@@ -142,15 +167,15 @@ def test_a_kernel_that_the_machine_kills_is_run_again(tmp_path):
         if len(victims) == 1:
             os.kill(pid, signal.SIGKILL)
 
-    with meddling(tmp_path / "flag", kill_the_first) as cell:
+    with meddling(kill_the_first) as cell:
         student = graded_alone(tmp_path / "work", with_cells(solved(), cell))
-    assert (student.score, student.notes, len(victims)) == (19, [], 2)
+    assert (student.score, about_cells(student), len(victims)) == (19, [], 2)
 
 
 @slow
 def test_a_machine_that_stays_stuck_is_the_graders_fault_after_a_retry(tmp_path):
     stopped = []
-    with meddling(tmp_path / "flag", lambda pid: stopped.append(os.kill(pid, signal.SIGSTOP))) as c:
+    with meddling(lambda pid: stopped.append(os.kill(pid, signal.SIGSTOP))) as c:
         student = graded_alone(tmp_path / "work", with_cells(solved(), c), seconds=3)
     assert (student.score, len(stopped)) == (None, 2)
     assert all("fault of the grader's. The machine is too busy" in m.message for m in student.marks)

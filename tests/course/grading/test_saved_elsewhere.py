@@ -82,7 +82,9 @@ def test_a_typical_notebook_gets_full_part_and_no_marks(original):
     assert (mark["online_entropy"].status, mark["online_entropy"].points) == ("failed", 0)
     assert "misses the point" in mark["online_entropy"].message
     assert original.score == pytest.approx(8 + mark["online_weighted_mean"].points)
-    assert original.notes == []
+    [note] = original.notes
+    assert "published solution" in note
+    assert ": online_softmax_stats, merge, fix_online_logsumexp. " in note
 
 
 @pytest.mark.parametrize("saver", SAVERS)
@@ -161,8 +163,8 @@ def test_magics_commands_and_errors_cost_nothing_and_install_nothing(original, t
         "%cd /",
     )
     book["cells"].append(code("%reset -f"))
-    student = graded_alone(tmp_path / "work", book)
-    assert (scores(student), student.notes) == (scores(original), [])
+    student = graded_alone(tmp_path / "work", book, isolate=False)  # which would hide a failure
+    assert (scores(student), student.notes) == (scores(original), original.notes)
     assert not touched.exists()
     assert list(target.glob("*")) == []
 
@@ -199,6 +201,7 @@ def test_an_answer_that_never_ran_is_told_why(tmp_path):
     edit(book, "online_entropy", "def online_entropy", "def my_entropy")
     edit(book, "online_softmax_stats", "torch.maximum", "helpers.larger")
     book = with_cells(book, "import helpers", "exit()\nafter = 1")
+    book["cells"].remove(cell_of(book, "check_online_weighted_mean"))
     book["cells"].append(code("online_weighted_mean = 3"))
     student = graded_alone(tmp_path, book)
     said = {name: f"{mark.status}: {mark.message}" for name, mark in by_name(student).items()}
@@ -208,6 +211,55 @@ def test_an_answer_that_never_ran_is_told_why(tmp_path):
     assert "which raised SyntaxError" in said["unmerge"]
     assert said["online_entropy"].startswith("not_started")
     assert "No cell defines it" in said["online_entropy"]
-    assert "a value of type int" in said["online_weighted_mean"]
+    assert "a value of type int. See cell" in said["online_weighted_mean"]
     assert "cell 4 (`import helpers`) raised ModuleNotFoundError" in said["online_softmax_stats"]
-    assert student.notes == [f"{FILE}: cell 5 (`exit()`) calls exit(), so that line was dropped."]
+    assert student.notes[0] == f"{FILE}: cell 5 (`exit()`) calls exit(), so that line was dropped."
+    assert len(student.notes) == 2  # the other says that its one right answer is the published one
+
+
+def test_a_failed_import_is_named_wherever_it_costs_marks(tmp_path):
+    book = solved(but=["merge", "unmerge"])
+    for name in "unmerge", "check_unmerge":
+        book["cells"].remove(cell_of(book, name))
+    edit(book, "online_softmax_stats", "torch.maximum", "larger")
+    edit(book, "online_entropy", "-torch.inf", "-math.inf")
+    book = with_cells(
+        book,
+        "import absent, math\nlarger = torch.minimum\nfrom ops import larger",
+        "from mine import merge",
+        "from everything import *",
+        at=99,
+    )
+    student = graded_alone(tmp_path, book)
+    said = {name: mark.message for name, mark in by_name(student).items()}
+    assert lost(student) == ["online_softmax_stats", "merge", "unmerge"]
+    assert "No module named 'ops'" in said["online_softmax_stats"]
+    assert "absent" not in said["online_softmax_stats"]
+    assert "No module named 'mine'" in said["merge"]
+    assert "No module named 'everything'" in said["unmerge"]
+
+
+def test_an_answer_is_marked_as_it_stood_at_its_check(tmp_path):
+    book = edit(solved(), "online_softmax_stats", "-torch.inf", "lowest()")
+    edit(book, "online_entropy", "-torch.inf", "SETTINGS['lowest']")
+    edit(book, "merge", "torch.logaddexp", "add_logs")
+    book["cells"].remove(cell_of(book, "check_merge"))
+    book = with_cells(
+        book,
+        "LOWEST = -torch.inf\ndef lowest(): return LOWEST",
+        "SETTINGS = {'lowest': -torch.inf}\nadd_logs = torch.logaddexp",
+    )
+    later = [
+        "LOWEST = 0",
+        "SETTINGS['lowest'] = 0",
+        "del add_logs",
+        "online_weighted_mean = online_weighted_mean(torch.ones(2), torch.ones(2, 1), 1)",
+        "def unmerge(*parts): return 0",
+    ]
+    student = graded_alone(tmp_path, with_cells(book, *later, at=99))
+    said = {name: mark.message for name, mark in by_name(student).items()}
+    assert lost(student) == ["unmerge"]
+    assert "(`LOWEST = 0`) changes LOWEST" in said["online_softmax_stats"]
+    assert "(`SETTINGS['lowest'] = 0`) changes SETTINGS" in said["online_entropy"]
+    assert "(`del add_logs`) changes add_logs" in said["merge"]
+    assert "return 0`) binds unmerge again" in said["unmerge"]
