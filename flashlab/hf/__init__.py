@@ -34,6 +34,7 @@ def register(
         model.set_attn_implementation(flashlab.hf.register(my_attention))
 
     Results are eager attention's, except at a token that sees nothing, such as left padding.
+    Packed documents are kept apart, as under flash_attention_2.
 
     Args:
         attend: None for `flashlab.flash_attention`. Or your own `attend(q, k, v, causal)`, which
@@ -64,10 +65,11 @@ def register(
     _check_transformers()
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    from flashlab.hf import attention, masks
+    from flashlab.hf import attention, masks, patches
 
     AttentionInterface.register(name, functools.partial(attention.forward, run))
     AttentionMaskInterface.register(name, masks.describe)  # without one, padding is dropped
+    patches.registered.add(name)
     _registered[name] = attend
     return name
 

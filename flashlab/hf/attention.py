@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from transformers.utils import output_capturing
 
+from flashlab.hf import packed
 from flashlab.hf.masks import LazyMask, Visible
+from flashlab.hf.own import OwnAttention
+from flashlab.hf.packing import keep_apart, within
 
 # A model hands on every keyword that it was called with. These would change the result.
 REFUSED = {
     "head_mask": "head_mask",
-    "indices": "sparse attention over chosen keys (indices)",
     "block_indices": "sparse attention over chosen blocks (block_indices)",
 }
 _EAGER = 'Use model.set_attn_implementation("eager") for this.'
@@ -32,49 +34,97 @@ def forward(
     position_bias: Tensor | None = None,
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
+    indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """`(batch, heads, length, head_dim)` in, and `(batch, length, heads, head_dim)` out."""
-    n_q, n_k = query.shape[-2], key.shape[-2]
-    if attention_mask is None:
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        visible = Visible(0, n_k, causal=bool(causal))
-    elif not isinstance(attention_mask, LazyMask):
-        visible = Visible(0, n_k, mask=attention_mask)
-    elif attention_mask.built is None and attention_mask.shape[-2:] == (n_q, n_k):
-        visible = attention_mask.visible
-    else:
-        visible = Visible(0, n_k, mask=attention_mask.build())
-    first, stop, causal, window, mask = visible
-    _refuse(module, mask, others)
-
-    if stop - first < n_k:
-        key, value = key[..., first:stop, :], value[..., first:stop, :]
+    _refuse(module, others)
     if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries, shared by the batch
         query = query.expand(key.shape[0], *query.shape[1:])
+    n_q, n_k = query.shape[-2], key.shape[-2]
+    visible, dense = _visible(module, attention_mask, n_q, n_k, is_causal, others)
+    first, stop, causal, window, mask = visible[:5]
+    if indices is not None:
+        mask = within(mask, _chosen(module, indices, attention_mask, query, n_k))
     if position_bias is not None:
         bias = position_bias if position_bias.shape[-1] == 1 else position_bias[..., first:stop]
-        mask = _with_bias(mask, bias)
+        mask, dense = _with_bias(mask, bias), True
+    mask, packing = keep_apart(module, query, visible._replace(mask=mask), dense, others)
+
+    if n_q == 1 and causal and window is not None and packing is None and not dense:
+        seen = window[0] + 1  # the last row of a longer mask, whose window is then a range of keys
+        first, window = max(first, stop - seen), None
+        mask = None if mask is None else mask[..., -seen:]
+    if stop - first < n_k:
+        key, value = key[..., first:stop, :], value[..., first:stop, :]
     if s_aux is not None:
         sinks = s_aux.reshape(-1, 1, 1)
 
-    o = run(
-        query,
-        key,
-        value,
-        causal=causal,
-        window=window,
-        scale=None if scaling is None else float(scaling),
-        mask=mask,
-        softcap=softcap,
-        dropout_p=dropout if module.training else 0.0,
-        return_lse=sinks is not None,
-    )
+    keywords = {
+        "causal": causal,
+        "window": window,
+        "scale": None if scaling is None else float(scaling),
+        "mask": mask,
+        "softcap": softcap,
+        "dropout_p": dropout if module.training else 0.0,
+        "return_lse": sinks is not None,
+    }
+    o: Any
+    if packing is None:
+        o = run(query, key, value, **keywords)
+    elif isinstance(run, OwnAttention):
+        o = packed.one_at_a_time(run, query, key, value, packing, **keywords)
+    else:
+        keywords |= getattr(run, "keywords", {})  # the backend
+        o = packed.in_one_launch(query, key, value, packing, **keywords)
     if sinks is not None:
         # A sink is one more key, of value 0. This is the share that it leaves to the others.
         o, lse = o
         o = (o * torch.sigmoid(lse[..., None] - sinks)).to(o.dtype)
     return o.transpose(1, 2).contiguous(), None
+
+
+def _visible(
+    module: torch.nn.Module,
+    mask: Tensor | None,
+    n_q: int,
+    n_k: int,
+    is_causal: bool | None,
+    others: dict[str, Any],
+) -> tuple[Visible, bool]:
+    """The pattern, and whether its mask is more than padding."""
+    if mask is None:
+        causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+        # A caller that gives lengths in place of a mask gives the window as it would to flash-attn.
+        size = None if others.get("cu_seq_lens_q") is None else others.get("sliding_window")
+        window = (size - 1, size - 1) if isinstance(size, int) else size
+        return Visible(0, n_k, causal, window, one_pass=n_q == n_k), False
+    if not isinstance(mask, LazyMask):
+        return Visible(0, n_k, mask=mask, one_pass=n_q == n_k), True
+    visible, fits = mask.visible, mask.shape[-2:] == (n_q, n_k)
+    if fits and mask.built is None:
+        return visible, mask.dense
+    if fits and visible.one_pass and visible.stop == n_k:
+        return visible._replace(causal=False, window=None, mask=mask.build()), True
+    return Visible(0, n_k, mask=mask.build()), True
+
+
+def _chosen(
+    module: torch.nn.Module, indices: Tensor, mask: Tensor | None, q: Tensor, n_k: int
+) -> Tensor:
+    """The keys that sparse attention chose for each query, as a boolean mask.
+
+    Such a model has put them into a mask of its own making, along with causality and padding.
+    One that has not is counting on a sparse kernel, whose conventions are not known here.
+    """
+    if type(mask) is not Tensor or indices.ndim != 3 or indices.shape[1] != q.shape[2]:
+        raise NotImplementedError(
+            f"{type(module).__name__} asks for sparse attention over chosen keys (indices) with no "
+            f"mask of them, which flashlab lacks. {_EAGER}"
+        )
+    at = torch.where((indices >= 0) & (indices < n_k), indices, n_k).long()
+    chosen = at.new_zeros((*at.shape[:2], n_k + 1), dtype=torch.bool).scatter(-1, at, True)
+    return chosen[:, None, :, :n_k]
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
@@ -83,7 +133,7 @@ def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
     return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask
 
 
-def _refuse(module: torch.nn.Module, mask: Tensor | None, others: dict[str, Any]) -> None:
+def _refuse(module: torch.nn.Module, others: dict[str, Any]) -> None:
     who = type(module).__name__
     for keyword, what in REFUSED.items():
         if others.get(keyword) is not None:
@@ -92,13 +142,6 @@ def _refuse(module: torch.nn.Module, mask: Tensor | None, others: dict[str, Any]
     if others.get("output_attentions") or _weights_are_collected():
         raise NotImplementedError(
             f"output_attentions asks for the weights, which tiled attention never holds. {_EAGER}"
-        )
-
-    starts = others.get("cu_seq_lens_q")
-    if starts is not None and len(starts) > 2 and (mask is None or mask.shape[-2] == 1):
-        raise NotImplementedError(
-            f"{who} was given cu_seq_lens_q, but its mask does not keep those sequences apart. "
-            "Pass position_ids that start again at each one, use_cache=False and no attention_mask."
         )
 
 

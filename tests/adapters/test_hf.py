@@ -124,18 +124,6 @@ def test_a_four_dimensional_mask_is_the_whole_pattern(dtype):
     assert_close(logits, reference(ids, attention_mask=bias).logits)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
-def test_packed_sequences_stay_apart(kind):
-    model, reference = pair(kind)
-    ids, lengths = batch()["input_ids"][:1], (8, 4)
-    positions = torch.cat([torch.arange(n, device=DEVICE) for n in lengths])[None]
-    starts = {"cu_seq_lens_q": torch.tensor([0, 8, 12], device=DEVICE)}
-    alone = torch.cat([reference(part).logits for part in ids.split(lengths, 1)], 1)
-    assert_close(model(ids, position_ids=positions, use_cache=False, **starts).logits, alone)
-    with pytest.raises(NotImplementedError, match="does not keep those sequences apart"):
-        model(ids, **starts)
-
-
 def test_cross_attention_with_a_padded_encoder():
     reference = build("gpt2", add_cross_attention=True)
     inputs = batch("left") | {
@@ -198,6 +186,17 @@ def test_a_whole_model_compiles(kind, padding):
     model.compile(fullgraph=True, backend="eager")
     for length in 12, 9:
         assert_same_pass(model, reference, batch(padding, length) | {"use_cache": False})
+
+
+@pytest.mark.slow
+def test_a_model_on_another_attention_still_compiles_whole():
+    flashlab.hf.register()
+    torch.compiler.reset()
+    model = using(eager("mistral"), "sdpa")
+    model.compile(fullgraph=True, backend="eager")
+    assert_same_pass(
+        model, eager("mistral"), {"input_ids": batch()["input_ids"], "use_cache": False}
+    )
 
 
 @pytest.mark.slow

@@ -60,6 +60,10 @@ REQUEST = {"batch_size": 2, "q_length": 4, "kv_length": 4, "device": DEVICE}
     "read",
     [
         lambda mask: mask[:, :, 1:],
+        lambda mask: mask[..., -2:, :],
+        lambda mask: mask[:, :, -9:, 1:],
+        lambda mask: mask[1:, :, 3:],
+        lambda mask: mask[:, :, 1:3],
         lambda mask: mask.mT,
         lambda mask: mask.data,
         lambda mask: mask.to(torch.float64),
@@ -80,6 +84,14 @@ def test_asking_its_shape_or_moving_it_does_not_build_it():
     assert (mask.built, moved.built) == (None, None)
     assert moved.is_meta
     assert moved.visible.mask.is_meta
+
+
+def test_its_last_rows_are_a_view_of_it():
+    mask = describe(**REQUEST)
+    rows = mask[:, :, -2:]
+    assert (rows.shape, rows.built, mask.built) == ((2, 1, 2, 4), None, None)
+    rows.fill_(1)
+    assert (mask[:, :, 2:] == 1).all()
 
 
 def test_a_change_made_in_place_reaches_attention():

@@ -11,6 +11,7 @@ import torch
 import flashlab
 from tests.adapters.models import (
     GROUPED,
+    SIZES,
     WINDOW,
     assert_close,
     assert_same_generation,
@@ -115,6 +116,24 @@ def test_an_image_model_that_makes_no_mask():
     assert_same_pass(*models, {"pixel_values": torch.randn(2, 3, 16, 16, device=DEVICE)})
 
 
+def test_images_in_a_vision_tower_and_text_with_positions_on_three_axes():
+    text = SIZES | GROUPED | {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+    vision = {"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 2, "patch_size": 2}
+    tokens = {"image_token_id": 49, "video_token_id": 48, "vision_start_token_id": 47}
+    models = loaded_with_both(
+        "qwen2_vl", "AutoModelForImageTextToText", text_config=text, vision_config=vision, **tokens
+    )
+    ids = torch.tensor([[47, 49, 49, 49, 49, 5, 47, 49, 49, 6, 7]], device=DEVICE)
+    inputs = {
+        "input_ids": ids,
+        "mm_token_type_ids": (ids == 49).int(),
+        "pixel_values": torch.randn(24, 24, device=DEVICE),
+        "image_grid_thw": torch.tensor([[1, 4, 4], [1, 2, 4]], device=DEVICE),
+    }
+    assert_same_pass(*models, inputs)
+    assert_same_generation(*models, inputs, "dynamic", new=2)
+
+
 def test_sinks_and_position_biases_are_beyond_an_own_function():
     name, ids = flashlab.hf.register(flashlab.naive_attention), batch(length=4)["input_ids"]
     with pytest.raises(NotImplementedError, match="attention sinks"):
@@ -123,22 +142,73 @@ def test_sinks_and_position_biases_are_beyond_an_own_function():
         build("t5", "AutoModelForSeq2SeqLM", name)(ids, decoder_input_ids=ids)
 
 
-# The mask already says what these do, or they do not change the result.
-PASSED_OVER = {
-    "sliding_window",
-    "position_ids",
-    "cu_seq_lens_k",
-    "max_length_q",
-    "max_length_k",
-    "deterministic",
+SPARSE = {
+    "num_key_value_heads": 2,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 8,
+    "first_k_dense_replace": 2,
+    "index_topk": 3,
+    "index_head_dim": 16,
+    "index_n_heads": 8,
 }
+
+
+def test_sparse_attention_whose_mask_holds_the_choice():
+    models = loaded_with_both("deepseek_v32", **SPARSE)
+    assert_same_pass(*models, batch("left"))
+    assert_same_generation(*models, batch("left"), "dynamic")
+
+
+@pytest.mark.parametrize("keyword", ["indices", "block_indices"])
+def test_sparse_attention_with_no_mask_of_the_choice_is_refused(keyword):
+    chosen = torch.zeros(3, 12, 2, dtype=torch.long, device=DEVICE)
+    with pytest.raises(NotImplementedError, match="sparse attention"):
+        build("llama", None, flashlab.hf.register())(**batch(), **{keyword: chosen})
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_layers_that_share_keys_and_keep_the_last_queries_build_no_mask(cache, monkeypatch):
+    monkeypatch.delattr("flashlab.hf.masks.LazyMask.build")
+    model, reference = loaded_with_both(
+        "gemma4_text",
+        **GROUPED,
+        global_head_dim=16,
+        sliding_window=WINDOW,
+        num_hidden_layers=4,
+        num_kv_shared_layers=2,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        vocab_size_per_layer_input=50,
+        hidden_size_per_layer_input=8,
+    )
+    assert_same_generation(model, reference, batch("left"), cache, new=2)
+    ids, positions = batch()["input_ids"][:1], torch.arange(12, device=DEVICE)[None] % 10
+    alone = torch.cat([reference(part).logits for part in ids.split(10, 1)], 1)
+    for kept in 1, 4:
+        assert_close(
+            model(ids, position_ids=positions, logits_to_keep=kept).logits, alone[:, -kept:]
+        )
+
+
+def test_a_model_that_picks_its_attention_class_from_a_table_keeps_it():
+    models = loaded_with_both("gpt_neo", attention_types=[[["global", "local"], 1]], window_size=4)
+    assert_same_pass(*models, batch("left"))
+    assert_same_generation(*models, batch("left"), "dynamic")
+    models = loaded_with_both("data2vec-vision", "AutoModel", image_size=16, patch_size=4)
+    assert_same_pass(*models, {"pixel_values": torch.randn(2, 3, 16, 16, device=DEVICE)})
+
+
+READ = {"sliding_window", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "output_attentions"}
+PASSED_OVER = {"max_length_q", "max_length_k", "deterministic"}  # they do not change the result
 
 
 def test_every_keyword_that_any_model_passes_is_accounted_for():
     from flashlab.hf import attention
 
     known = {*inspect.signature(attention.forward).parameters, *attention.REFUSED, *PASSED_OVER}
-    known |= {"output_attentions", "cu_seq_lens_q"}
+    known |= READ
     passed = set()
     for path in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
         for call in re.findall(
