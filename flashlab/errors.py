@@ -16,6 +16,22 @@ class CheckFailed(PlainError, AssertionError):
     """An answer to an exercise is wrong, or has not been started."""
 
 
+class InternalError(PlainError):
+    """flashlab could not do its job. That says nothing about the code that it was given."""
+
+
+class InterpreterLimit(InternalError):
+    """A kernel does something that a GPU can do and the interpreter cannot."""
+
+
+class KernelFault(PlainError):
+    """A kernel did something that a GPU refuses, or whose outcome a GPU leaves undefined."""
+
+
+class StaticAssertFailed(KernelFault):
+    """A `tl.static_assert` is false. An autotuner passes over a config for which it is."""
+
+
 SECOND_DERIVATIVE = (
     "flashlab's attention has no second derivative: its backward pass is not itself "
     "differentiable. Use flashlab.naive_attention where you need one."

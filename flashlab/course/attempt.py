@@ -10,11 +10,19 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from flashlab.course import compare, kernel_clues, kernel_errors, kernel_refusals, torch_errors
+from flashlab.course import (
+    compare,
+    kernel_clues,
+    kernel_errors,
+    kernel_refusals,
+    torch_errors,
+    whose_fault,
+)
 from flashlab.course.exercise import Answer, Exercise, Rung, Wrong
 from flashlab.course.kernel_watch import run_watched
+from flashlab.errors import InternalError, KernelFault
 from flashlab.kernels import blame, worker
-from flashlab.measure.launch import BlockAsTruth, OutOfRange
+from flashlab.measure.launch import OutOfRange
 from flashlab.measure.torch_trace import tensors_in
 
 _LONGEST_ERROR, _MOST_ERROR_LINES = 300, 4  # characters, and lines
@@ -30,6 +38,15 @@ class WrongValues(Wrong):
     def __init__(self, message: str, result: Any, name: str) -> None:
         super().__init__(message, result)
         self.name = name
+
+
+class KernelRaised(Wrong):
+    """A launch raised. The compiler has the last word on whose fault that is."""
+
+    def __init__(self, message: str, error: str, flashlabs: InternalError | None) -> None:
+        super().__init__(message)
+        self.error = error  # with the answer's line
+        self.flashlabs = flashlabs  # if it was raised in flashlab's own code
 
 
 def runner(exercise: Exercise, answer: Answer, *, watched: bool = False) -> Answer:
@@ -123,18 +140,28 @@ def _run(exercise: Exercise, answer: Answer, *arguments: Any) -> Any:
     except SystemExit:
         raise Wrong("It called exit(). Return the results instead.") from None
     except Exception as error:
-        if exercise.triton and worker.inside() == "compile":
-            raise Wrong(kernel_refusals.explain(error)) from None
-        cause = blame.layers(error)[-1]
-        if isinstance(cause, OutOfRange):
-            raise Wrong(f"{cause}\nCheck that access's mask, offsets and strides.") from None
-        line = blame.failing_line(error)
-        # torch raises NotImplementedError too, for an operation that a dtype lacks.
-        if isinstance(cause, NotImplementedError) and (not cause.args or line.startswith("raise")):
-            raise NotStarted from None
-        where = kernel_errors.quote(line)
-        if isinstance(cause, BlockAsTruth):
-            raise Wrong(f"{cause}{where}") from None
-        meaning = (kernel_errors if exercise.triton else torch_errors).translate(error)
-        raised = f"It raised {type(cause).__name__}: {_cut_short(str(cause))}{where}"
-        raise Wrong(f"{raised}\n{meaning}".strip()) from None
+        raise _in_words(exercise, error) from None
+
+
+def _in_words(exercise: Exercise, error: Exception) -> Exception:
+    cause, line = blame.layers(error)[-1], blame.failing_line(error)
+    where, launched = kernel_errors.quote(line), exercise.triton and blame.in_a_launch(error)
+    raised = f"{type(cause).__name__}: {_cut_short(str(cause))}{where}"
+    if whose_fault.is_flashlabs(error):
+        kind = type(cause) if isinstance(cause, InternalError) else InternalError
+        ours = kind(whose_fault.described(error) + where)
+        return KernelRaised(str(ours), raised, ours) if launched else ours
+    if isinstance(cause, OutOfRange):
+        return Wrong(f"{cause}\nCheck that access's mask, offsets and strides.")
+    if isinstance(cause, KernelFault):
+        return Wrong(f"{cause}{where}")
+    if exercise.triton and worker.inside() == "compile":
+        return Wrong(kernel_refusals.explain(error))
+    # torch raises NotImplementedError too, for an operation that a dtype lacks.
+    if isinstance(cause, NotImplementedError) and (not cause.args or line.startswith("raise")):
+        return NotStarted()
+    meaning = (kernel_errors if exercise.triton else torch_errors).translate(error)
+    message = f"It raised {raised}\n{meaning}".strip()
+    # A compiled kernel ignores its own `assert`, which is no reason to doubt one that fails.
+    asserted = isinstance(cause, AssertionError) and blame.is_own(blame.frames(cause)[-1])
+    return KernelRaised(message, raised, None) if launched and not asserted else Wrong(message)

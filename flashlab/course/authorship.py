@@ -52,7 +52,7 @@ class Authorship(Watcher):
                 continue
             x = tensors[access.argument]
             authors, at = self._shadow(x).numpy(), access.offsets + x.storage_offset()
-            if access.kind == "store":
+            if access.kind == "store" or access.exchange:
                 authors[at] = Author.KERNEL
                 continue
             if (authors[at] == Author.NOBODY).any():

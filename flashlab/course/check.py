@@ -20,7 +20,8 @@ _last_failed: tuple[Any, ...] | None = None
 def check(answer: Answer, name: str | None = None) -> None:
     """Check an answer to the exercise of the same name, or to the one called `name`.
 
-    Prints one line if it passes, and raises `CheckFailed` if it does not.
+    Prints one line if it passes, and raises `CheckFailed` if it does not. If flashlab itself is
+    unable to tell, it raises `InternalError`.
     """
     global _last_failed
     if not callable(answer):

@@ -1,12 +1,13 @@
 """Judge one answer: its form, its values rung by rung, then the point of the exercise."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from torch import Tensor
 
-from flashlab.course import compare
+from flashlab.course import compare, whose_fault
 from flashlab.course.attempt import (
     NotStarted,
     WrongValues,
@@ -19,9 +20,11 @@ from flashlab.course.diagnosis import diagnose
 from flashlab.course.exercise import Answer, Exercise, Pointer, Rule, Rung, Wrong, through
 from flashlab.course.kernel_devices import left_on_the_cpu
 from flashlab.course.kernel_rules import begin_compiling, compiles_for_a_gpu
+from flashlab.course.kernel_trials import Failure, first_failure
 from flashlab.course.kernel_watch import MissedPoint
 from flashlab.course.own_work import own_work
-from flashlab.kernels import worker
+from flashlab.errors import InternalError
+from flashlab.kernels import runtime, worker
 from flashlab.measure.torch_trace import tensors_in
 
 _KERNEL_SECONDS = 120.0  # for a whole Triton check, which takes a few on an idle core
@@ -54,23 +57,37 @@ def judge(
 ) -> Verdict:
     """What to tell the learner about this answer.
 
-    A Triton answer has `seconds`. It is also compiled for a GPU, unless `compiling` is false.
+    A Triton answer has `seconds`, for each of its autotuned configs. It is also compiled for a GPU,
+    unless `compiling` is false. Raises `InternalError` if flashlab is unable to judge it.
     """
+    try:
+        return _judge(exercise, answer, compiling, seconds)
+    except worker.WorkerError as error:
+        if worker.inside() and not isinstance(error, InternalError):
+            raise  # the compiler's process ended; the caller's `_judge` says so
+        raise whose_fault.apology(exercise.name, error) from error
+    except Exception as error:
+        raise whose_fault.apology(exercise.name, error) from error
+
+
+def _judge(exercise: Exercise, answer: Answer, compiling: bool, seconds: float) -> Verdict:
     if exercise.triton and worker.inside() != "interpret":
         try:
             return worker.call("interpret", judge, exercise, answer, compiling, timeout=seconds)
+        except InternalError:
+            raise
         except worker.WorkerError as error:
             message = f"{exercise.name}: the check could not finish.\n{error}"
             return Verdict("failed", message, finished=False)
     climb = _climb_both_passes if exercise.call_forward else _climb
     compiling = compiling and exercise.triton
     try:
-        with fresh_state():
+        with fresh_state(), runtime.imagining(90):
             if fell := climb(exercise, answer, compiling):
                 return fell
             if compiling:
                 begin_compiling(exercise.ladder, runner(exercise, answer))
-            verdict = _check_point(exercise, answer)
+            verdict = _check_point(exercise, answer, compiling)
             if compiling and not verdict:
                 verdict = _compile(exercise, answer)
             return verdict or _passed(exercise, answer)
@@ -123,6 +140,20 @@ class Noting:
             raise
 
 
+def broken(
+    exercise: Exercise, answer: Answer, rule: Rule, compiling: bool
+) -> tuple[Failure, Noting] | None:
+    """How the answer breaks a rule, if it does, and the calls that showed it."""
+    runs: list[Noting] = []
+
+    def attempt(tuned: Exercise) -> None:
+        runs.append(Noting(runner(tuned, answer)))
+        rule(runs[-1])
+
+    failure = first_failure(exercise, answer, attempt, compiling=compiling, searching=False)
+    return (failure, runs[-1]) if failure else None
+
+
 def _climb_both_passes(exercise: Exercise, answer: Answer, compiling: bool) -> Verdict | None:
     """The forward pass is judged first. Only a wrong answer needs a climb of its own for that."""
     try:
@@ -139,7 +170,7 @@ def _climb_both_passes(exercise: Exercise, answer: Answer, compiling: bool) -> V
         reference=lambda *arguments: exercise.reference(*arguments)[0],
         mistakes=through(lambda both, *arguments: both(*arguments)[0], exercise.mistakes),
     )
-    if fault := _climb(forward, answer, compiling=False):
+    if fault := _climb(forward, answer, compiling):
         fault = replace(fault, climbed=verdict.climbed)
         return _with_note("This is the forward pass. The gradients wait until it is right.", fault)
     return _with_note(f"The forward pass is right on all {len(exercise.ladder)} cases.", verdict)
@@ -151,12 +182,14 @@ def _with_note(note: str, verdict: Verdict) -> Verdict:
 
 
 def _climb(exercise: Exercise, answer: Answer, compiling: bool) -> Verdict | None:
-    run = runner(exercise, answer, watched=True)
+    def attempt(rung: Rung, tuned: Exercise) -> None:
+        try_rung(tuned, rung, runner(tuned, answer, watched=True))
+
     for number, rung in enumerate(exercise.ladder):
-        try:
-            try_rung(exercise, rung, run)
-        except Wrong as wrong:
-            return _fell(exercise, run, number, wrong)
+        on_rung = functools.partial(attempt, rung)
+        if failure := first_failure(exercise, answer, on_rung, compiling=compiling, searching=True):
+            run = runner(failure.exercise, answer, watched=True)
+            return _fell(exercise, run, number, failure.wrong)
         if compiling:  # the answer is no stub, so its compiler can start while it climbs
             worker.start("compile")
     return None
@@ -216,13 +249,10 @@ def _error_map(exercise: Exercise, rung: Rung, wrong: WrongValues) -> ErrorMap |
     return ErrorMap(wrong.name, errors[..., None] if one_for_each_row else errors, blocks)
 
 
-def _check_point(exercise: Exercise, answer: Answer) -> Verdict | None:
+def _check_point(exercise: Exercise, answer: Answer, compiling: bool) -> Verdict | None:
     for rule in rules_of(exercise, exercise.ladder):
-        run = Noting(runner(exercise, answer))
-        try:
-            rule(run)
-        except Wrong as wrong:
-            case = run.case
+        if found := broken(exercise, answer, rule, compiling):
+            wrong, case = found[0].wrong, found[1].case
             lines = (
                 f"{exercise.name}: the values are right, but it misses the point.",
                 str(wrong),

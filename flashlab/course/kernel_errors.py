@@ -19,6 +19,10 @@ _BY_MESSAGE = {
         "Both ends of a tl.arange are fixed at compile time: mark the size `: tl.constexpr` in "
         "the signature, pass it straight in, and add any start afterwards."
     ),
+    "'int' object has no attribute 'to'": (
+        "A compile-time constant has no methods, and an integer argument that happens to be 1 is "
+        "compiled as one. tl.cast(x, dtype) takes either kind."
+    ),
     "must be a power of 2": (
         "Every side of a block is a power of two. Round the size up with triton.next_power_of_2 in "
         "the launcher, and mask the spare lanes."

@@ -50,7 +50,8 @@ def explain(error: BaseException) -> str:
         lines = _first(rf"\b{called[1]}\b", "\n".join(sources[-1:]).splitlines()) or lines
     quoted = "".join(kernel_errors.quote(line.strip()) for line in lines)
     said = re.sub(r"<function (\w+) at \w+>", r"\1", reason)
-    return f"The compiler says: {said}{quoted}\n{_advice(reason, lines[-1])}".strip()
+    parts = f"The compiler says: {said}{quoted}", _advice(reason, lines[-1])
+    return "\n".join(filter(None, (*parts, *getattr(error, "__notes__", ()))))
 
 
 def _has_place(error: BaseException) -> bool:

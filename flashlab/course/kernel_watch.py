@@ -14,7 +14,7 @@ from flashlab.course.exercise import Answer, Exercise, Wrong
 from flashlab.course.kernel_clues import Given, collecting, element, quoted
 from flashlab.course.kernel_errors import quote
 from flashlab.course.own_work import own_work
-from flashlab.measure.launch import Launch
+from flashlab.measure.launch import Launch, Race
 from flashlab.measure.torch_trace import PRODUCTS, tensors_in
 
 _SMALLEST_DOT = 16  # the dimension summed over; a GPU pads the other two
@@ -119,12 +119,31 @@ def _launch_faults(own: Sequence[Launch], *, atomics: bool) -> Iterator[str]:
                 yield f"Its grid is {launch.grid}, and a GPU allows {limit:,} along axis {axis}."
         for race in launch.races:
             lines = "".join(map(quote, dict.fromkeys((race.store.line, race.other.line))))
-            yield (
-                f"{launch.kernel} has a race: {race}.{lines}\n"
-                "The interpreter runs programs one after another, but a GPU runs them at once and "
-                "in any order. Give each element one owner (check the store's offsets and mask)"
-                + (", or use tl.atomic_add if the exercise allows it." if atomics else ".")
-            )
+            yield f"{launch.kernel} has a race: {race}.{lines}\n{_race_advice(race, atomics)}"
+
+
+def _race_advice(race: Race, atomics: bool) -> str:
+    if race.store is race.other:
+        return (
+            "A GPU keeps one of those values, and not always the same one, so no barrier helps. "
+            "Give each lane an element of its own (check the store's offsets and mask)."
+        )
+    if race.in_one_program:
+        return (
+            "The interpreter runs a program's lanes in step, but on a GPU they may be different "
+            "threads, and either may be ahead. Put tl.debug_barrier() between the two, or keep "
+            "the values in a variable."
+        )
+    return (
+        "The interpreter runs programs one after another, but a GPU runs them at once and in any "
+        "order. "
+        + (
+            "Load it in a later launch, when every atomic has been made."
+            if race.store.kind == "atomic"
+            else "Give each element one owner (check the store's offsets and mask)"
+            + (", or use tl.atomic_add if the exercise allows it." if atomics else ".")
+        )
+    )
 
 
 def _result_faults(
@@ -185,10 +204,12 @@ def _padding_faults(unset: Sequence[str], result: Any, again: Callable[[], Any])
 
     if unset and matters(unset):
         line = next((line for line in unset if matters([line])), unset[0])
+        padding = " A block pointer takes padding_option." * ("boundary_check" in line)
         yield (
             f"A masked load has no `other`, and what its spare lanes hold matters.{quote(line)}\n"
             "The interpreter puts 0 there, but a GPU promises nothing, and even 0 * NaN is NaN. "
             "Choose an `other` that changes nothing, or replace those lanes with tl.where."
+            + padding
         )
 
 

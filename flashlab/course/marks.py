@@ -7,8 +7,9 @@ from typing import Any
 
 from flashlab.course.attempt import NotStarted, fresh_state, runner, try_rung
 from flashlab.course.exercise import Answer, Exercise, Rung, Wrong
-from flashlab.course.judge import Noting, Verdict, rules_of
-from flashlab.kernels import worker
+from flashlab.course.judge import Verdict, broken, rules_of
+from flashlab.errors import InternalError
+from flashlab.kernels import runtime, worker
 
 
 def share_earned(exercise: Exercise, answer: Answer, verdict: Verdict) -> tuple[float, str]:
@@ -36,19 +37,19 @@ def _missed_point(exercise: Exercise, answer: Answer, climbed: int) -> str:
             return worker.call(
                 "interpret", _missed_point, exercise, answer, climbed, timeout=math.inf
             )
+        except InternalError:
+            raise
         except worker.WorkerError as error:
             return str(error)
-    with fresh_state():
+    with fresh_state(), runtime.imagining(90):
         for rule in rules_of(exercise, exercise.ladder[:climbed]):
-            run = Noting(runner(exercise, answer))
             try:
-                rule(run)
+                found = broken(exercise, answer, rule, compiling=True)
             except NotStarted:
                 continue
-            except Wrong as wrong:
-                # A rule that tries what the answer cannot do yet has found nothing new.
-                if all(_is_right(exercise, answer, arguments) for arguments in run.calls):
-                    return str(wrong)
+            # A rule that tries what the answer cannot do yet has found nothing new.
+            if found and all(_is_right(found[0].exercise, answer, x) for x in found[1].calls):
+                return str(found[0].wrong)
     return ""
 
 

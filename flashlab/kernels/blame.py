@@ -7,6 +7,10 @@ from collections.abc import Iterable
 from types import FrameType
 
 LIBRARIES = frozenset({"torch", "triton", "numpy", "flashlab", *sys.stdlib_module_names})
+_LAUNCHING = {
+    ("flashlab.kernels.interpreter.launch", "execute"),
+    ("flashlab.measure.kernel_trace", "_launch"),
+}
 
 
 def is_own(frame: FrameType) -> bool:
@@ -31,6 +35,12 @@ def layers(error: BaseException) -> list[BaseException]:
 
 def frames(error: BaseException) -> list[FrameType]:
     return [frame for frame, _ in _places(error)]
+
+
+def in_a_launch(error: BaseException) -> bool:
+    """Whether it arose while the interpreter ran a kernel, or while that was being recorded."""
+    places = {(f.f_globals.get("__name__"), f.f_code.co_name) for f in frames(error)}
+    return bool(places & _LAUNCHING)
 
 
 def failing_line(error: BaseException) -> str:

@@ -3,13 +3,14 @@
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from flashlab.kernels import runtime, worker
+from flashlab.kernels import autotuning, runtime, worker
+from flashlab.kernels.autotuning import Choice
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,22 @@ def compile_for(
     """Compile each kernel that `launcher(*args, **kwargs)` would launch on an sm_`capability` card.
 
     The launcher runs on CPU tensors, with `runtime.target()` reporting that card. No kernel runs,
-    so what they would have written is left as it was.
+    so what they would have written is left as it was. An autotuned kernel is compiled with each
+    config, less those that its tuner would skip.
     """
     if capability not in runtime.SHARED_MEMORY:
         known = ", ".join(map(str, runtime.SHARED_MEMORY))
         raise ValueError(f"capability must be one of {known}, got {capability!r}")
-    return worker.call("compile", _compile_here, capability, launcher, args, kwargs, timeout=900)
+    job = capability, launcher, args, kwargs
+    return worker.call("compile", _compile_here, *job, timeout=900)[0]
+
+
+def configs_skipped(
+    capability: int, among: Collection[Choice], launcher: Callable[..., Any], *args: Any
+) -> set[Choice]:
+    """Those of these autotuned configs that do not fit the card, and so can never win."""
+    job = capability, launcher, args
+    return worker.call("compile", _compile_here, *job, {}, among, timeout=900)[1]
 
 
 def compile_ahead(capability: int, launcher: Callable[..., Any], *args: Any) -> None:
@@ -72,36 +83,51 @@ def compile_ahead(capability: int, launcher: Callable[..., Any], *args: Any) -> 
     worker.rehearse("compile", _compile_here, capability, launcher, args, {})
 
 
-class _NoGpu:
-    """As much of a Triton driver as compiling needs."""
-
-    def get_current_device(self) -> int:
-        return runtime.target().capability  # a kernel keeps a cache for each "device"
-
-    def get_current_stream(self, device: int) -> int:
-        return 0
-
-    def get_current_target(self) -> Any:
-        from triton.backends.compiler import GPUTarget
-
-        return GPUTarget("cuda", runtime.target().capability, 32)
-
-
-def _compile_here(capability: int, launcher: Any, args: Any, kwargs: Any) -> list[Compiled]:
-    import triton
+def _compile_here(
+    capability: int, launcher: Any, args: Any, kwargs: Any, among: Collection[Choice] | None = None
+) -> tuple[list[Compiled], set[Choice]]:
+    from triton.compiler.errors import CompileTimeAssertionFailure
+    from triton.runtime import Autotuner, JITFunction
+    from triton.runtime.errors import PTXASError
 
     found: list[Compiled] = []
-    run = triton.JITFunction.run
+    skipped: set[Choice] = set()
+    run, tune = JITFunction.run, Autotuner.run
 
-    def compile_only(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile_only(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         binary = run(kernel, *args, **kwargs | {"warmup": True})
         found.append(describe(binary))
         return binary
 
-    triton.runtime.driver.set_active(_NoGpu())
-    with runtime.imagining(capability), mock.patch.object(triton.JITFunction, "run", compile_only):
+    def every_config(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        configs = autotuning.candidates(tuner, args, kwargs)
+        wanted = [x for x in configs if among is None or autotuning.choice(tuner, x) in among]
+        fitting = []
+        for config in wanted:
+            choice = autotuning.choice(tuner, config)
+            try:
+                autotuning.launch(tune, tuner, config, args, kwargs)
+                if found.pop().shared_memory <= runtime.SHARED_MEMORY[capability]:
+                    fitting.append(config)
+                    continue
+            except (CompileTimeAssertionFailure, PTXASError):
+                pass
+            except Exception as error:
+                error.add_note(f"That is {choice.kernel} with {choice.config}.")
+                raise
+            skipped.add(choice)
+        # With none that fits, a tuner launches the first, and the caller meets what is wrong.
+        last_resort = configs[:1] if among is None else []
+        binaries = [autotuning.launch(tune, tuner, x, args, kwargs) for x in fitting or last_resort]
+        return next(iter(binaries), None)
+
+    with (
+        runtime.imagining(capability),
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(Autotuner, "run", every_config),
+    ):
         launcher(*args, **kwargs)
-    return found
+    return found, skipped
 
 
 def describe(binary: Any) -> Compiled:

@@ -1,9 +1,12 @@
 """Run on the CPU whatever asks for CUDA."""
 
+import importlib
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+
+from flashlab.kernels import runtime
 
 
 class CudaMeansCpu(TorchFunctionMode):
@@ -14,6 +17,33 @@ class CudaMeansCpu(TorchFunctionMode):
             return args[0]
         kwargs = {name: _on_cpu(x) for name, x in (kwargs or {}).items()}
         return func(*(map(_on_cpu, args) if func is torch.Tensor.to else args), **kwargs)
+
+
+class _Driver:
+    """As much of a Triton driver as compiling needs, and as a launcher is likely to ask about."""
+
+    def get_current_device(self) -> int:
+        return runtime.target().capability  # a kernel keeps a cache for each "device"
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget("cuda", runtime.target().capability, 32)
+
+
+def imagine_a_driver() -> None:
+    """Have Triton take this process to be beside the GPU that `runtime.target()` reports."""
+    import triton
+
+    triton.runtime.driver.set_active(_Driver())
+    # A kernel may write `tl.extra.libdevice`, if the notebook that it came from imported that.
+    importlib.import_module("triton.language.extra.libdevice")
 
 
 def _on_cpu(x: Any) -> Any:

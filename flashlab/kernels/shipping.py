@@ -21,6 +21,8 @@ from torch import Tensor
 
 from flashlab.kernels.blame import LIBRARIES
 
+_JIT_OPTIONS = "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline"
+
 
 def pack(thing: Any) -> bytes:
     """`thing` as bytes. Installed code goes by name; all other code goes whole, as it is now."""
@@ -59,7 +61,7 @@ class _Pickler(cloudpickle.Pickler):
             return torch.device, ("cpu",)
         if isinstance(obj, types.MethodType) and isinstance(obj.__self__, type):
             return getattr, (obj.__self__, obj.__name__)  # such as a Function's `apply`
-        if _is_kernel(obj):
+        if _is_kernel(obj) or _is_constexpr_function(obj):
             return _reduce_kernel(obj)
         if isinstance(obj, types.CodeType):
             if lines := linecache.getlines(obj.co_filename):
@@ -122,16 +124,42 @@ def _is_kernel(obj: Any) -> bool:
     return jit is not None and isinstance(obj, jit.KernelInterface)
 
 
+def _is_constexpr_function(obj: Any) -> bool:
+    jit = sys.modules.get("triton.runtime.jit")
+    return jit is not None and isinstance(obj, jit.ConstexprFunction)
+
+
 def _reduce_kernel(kernel: Any) -> Any:
-    if hasattr(kernel, "configs"):  # @triton.autotune: with no GPU there is nothing to time
-        return _autotuned, (kernel.fn, kernel.configs[0])
+    if hasattr(kernel, "configs"):
+        return _autotuned, (kernel.fn, kernel.configs, _tuner_options(kernel))
     if _is_kernel(kernel.fn):  # @triton.heuristics, a plain object around a kernel
         return NotImplemented
     fn = kernel.fn
     module = sys.modules.get(fn.__module__)
-    if _installed(fn.__module__) and getattr(module, fn.__name__, None) is kernel:
+    inner = getattr(getattr(module, fn.__name__, None), "fn", None)
+    # By its code: turning the interpreter on makes tl.sum anew, and an alias may be from before.
+    if _installed(fn.__module__) and getattr(inner, "__code__", None) == fn.__code__:
         return getattr, (module, fn.__name__)
-    return _jitted, (fn, _signature_globals(fn))
+    if _is_constexpr_function(kernel):
+        return type(kernel), (fn,)
+    given = getattr(kernel, "kwargs", vars(kernel))  # an interpreted kernel's, or a compiled one's
+    return _jitted, (fn, _signature_globals(fn), {name: given.get(name) for name in _JIT_OPTIONS})
+
+
+def _tuner_options(tuner: Any) -> dict[str, Any]:
+    """What `triton.autotune` was given, less how to time. What it has learnt stays behind."""
+    return {
+        "key": tuner.keys,
+        "reset_to_zero": tuner.reset_to_zero,
+        "restore_value": tuner.restore_value,
+        "pre_hook": tuner.pre_hook if tuner.user_defined_pre_hook else None,
+        "post_hook": tuner.post_hook if tuner.user_defined_post_hook else None,
+        "prune_configs_by": {
+            "early_config_prune": tuner.early_config_prune,
+            "perf_model": tuner.perf_model,
+            "top_k": tuner.configs_top_k,
+        },
+    }
 
 
 def _signature_globals(fn: Any) -> dict[str, Any]:
@@ -141,18 +169,16 @@ def _signature_globals(fn: Any) -> dict[str, Any]:
     return {name: fn.__globals__[name] for name in names if name in fn.__globals__}
 
 
-def _jitted(fn: Any, extra: dict[str, Any]) -> Any:
+def _jitted(fn: Any, extra: dict[str, Any], options: dict[str, Any]) -> Any:
     import triton
-    import triton.language as tl
 
-    # The interpreter sees a kernel's globals but not its closure, and wants `tl` among them.
-    scope = {"tl": tl, **extra, **fn.__globals__, **inspect.getclosurevars(fn).nonlocals}
+    scope = {**extra, **fn.__globals__}
     copy = types.FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, fn.__closure__)
     copy.__annotations__, copy.__kwdefaults__ = fn.__annotations__, fn.__kwdefaults__
-    return triton.jit(copy)
+    return triton.jit(copy, **options)
 
 
-def _autotuned(kernel: Any, config: Any) -> Any:
+def _autotuned(kernel: Any, configs: list[Any], options: dict[str, Any]) -> Any:
     import triton
 
-    return triton.autotune([config], key=[])(kernel)
+    return triton.autotune(configs, **options)(kernel)

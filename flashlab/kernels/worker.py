@@ -21,7 +21,7 @@ from typing import IO, Any, Literal
 
 import torch
 
-from flashlab.errors import PlainError, TritonMissing
+from flashlab.errors import InternalError, PlainError, TritonMissing
 from flashlab.kernels import runtime, shipping
 
 Mode = Literal["interpret", "compile"]
@@ -29,12 +29,18 @@ Mode = Literal["interpret", "compile"]
 _ROLE = "FLASHLAB_WORKER"
 _STARTUP_SECONDS = 300  # importing torch from a cold disk; not part of a call's own time
 
+tell_parent: Callable[[str, Any], None] | None = None  # set in a worker
+
 
 class WorkerError(PlainError, RuntimeError):
     """The function could not be sent to its process, crashed it, or ran out of time."""
 
 
-class WorkerUnavailable(PlainError, RuntimeError):
+class CannotSend(WorkerError, InternalError):
+    """The function could not be sent to its process, which is a limit of flashlab's."""
+
+
+class WorkerUnavailable(InternalError, RuntimeError):
     """The process did not start. Unlike a `WorkerError`, that is no fault of the function's."""
 
 
@@ -63,6 +69,12 @@ def call(mode: Mode, fn: Callable[..., Any], *args: Any, timeout: float = 300) -
     return shipping.unpack(reply)
 
 
+def allow_time(times: int) -> None:
+    """From inside a worker: the call that is under way may take this many times its timeout."""
+    if times > 1 and tell_parent:
+        tell_parent("time", times)
+
+
 def start(mode: Mode) -> None:
     """Have this mode's worker start on another core, if it is not running, and do not wait."""
     with _lock:
@@ -85,7 +97,7 @@ def _request(mode: Mode, fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes
     try:
         return shipping.pack((fn, args, state))
     except (TypeError, pickle.PicklingError) as error:
-        raise WorkerError(
+        raise CannotSend(
             "Triton code is traced and checked in a process of its own, and this function uses "
             f"something that cannot be sent there: {error}"
         ) from None
@@ -164,17 +176,19 @@ class _Worker:
         self._messages.put(("died", None))
 
     def _reply(self, timeout: float, quietly: bool = False) -> tuple[str, bytes]:
-        deadline = time.monotonic() + timeout
-        while (left := deadline - time.monotonic()) > 0:
+        began, once = time.monotonic(), timeout
+        while (left := began + timeout - time.monotonic()) > 0:
             try:
                 kind, content = self._messages.get(timeout=min(left, 0.5))
             except queue.Empty:
                 continue
             if kind == "died":
                 raise (WorkerError if self._ready else WorkerUnavailable)(self._cause_of_death())
-            if kind not in ("stdout", "stderr"):
+            if kind == "time":
+                timeout = max(timeout, once * content)
+            elif kind not in ("stdout", "stderr"):
                 return kind, content
-            if not quietly:
+            elif not quietly:
                 getattr(sys, kind).write(content)
         if not self._ready:
             raise WorkerUnavailable(f"The process for Triton code did not start in {timeout:g} s.")

@@ -11,8 +11,9 @@ from typing import IO, Any
 
 import torch
 
-from flashlab.kernels import blame, runtime, shipping
-from flashlab.kernels.no_cuda import CudaMeansCpu
+from flashlab.errors import InternalError
+from flashlab.kernels import blame, runtime, shipping, worker
+from flashlab.kernels.no_cuda import CudaMeansCpu, imagine_a_driver
 
 _MOST_PRINTED = 100_000  # characters a call, so that printing in a loop cannot swamp a notebook
 
@@ -71,7 +72,7 @@ def _answer(request: bytes) -> tuple[str, bytes]:
 
 def _pack_error(error: BaseException, line: str) -> bytes:
     stand_in = RuntimeError(f"{type(error).__name__}: {error}")
-    if line and line not in str(error):
+    if line and line not in str(error) and not isinstance(error, InternalError):
         for each in (error, stand_in):
             each.add_note(f"    at: {line}")
     with contextlib.suppress(Exception):  # not every exception survives pickling
@@ -83,7 +84,9 @@ def _pack_error(error: BaseException, line: str) -> bytes:
 
 def serve() -> None:
     parent = _Parent()
+    worker.tell_parent = parent.send
     runtime.require()
+    imagine_a_driver()
     parent.send("ready", None)
     while True:
         request = parent.requests.get()

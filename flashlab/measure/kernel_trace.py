@@ -3,7 +3,6 @@
 Import this only in the interpreting worker: it hooks into the interpreter for good.
 """
 
-import dataclasses
 import inspect
 import sys
 import traceback
@@ -18,9 +17,10 @@ from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from flashlab.kernels import blame
-from flashlab.kernels.interpreter import around
-from flashlab.measure.launch import Access, Argument, Dot, Kind, Launch, OutOfRange, name_of
-from flashlab.measure.races import find_races
+from flashlab.kernels.interpreter import launch as launcher
+from flashlab.kernels.interpreter.patching import around
+from flashlab.measure import races
+from flashlab.measure.launch import Access, Argument, Dot, Kind, Launch, OutOfRange, Race, name_of
 
 # Called after each launch, with the tensors that it was given, by name.
 Listener = Callable[[Launch, dict[str, Tensor]], None]
@@ -46,13 +46,16 @@ def listening(listener: Listener) -> Iterator[None]:
 class _Recording:
     """The launch that is under way."""
 
-    def __init__(self, kernel: Any) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Any, grid: tuple[int, ...]) -> None:
+        self.kernel, self.grid = kernel, grid
         self.tensors: dict[str, Tensor] = {}
         self.arguments: dict[str, Argument] = {}
         self.accesses: list[Access] = []
         self.dots: list[Dot] = []
-        self.axes = 3  # of the grid
+        self.reductions = 0  # and products
+        self.handoffs = races.Handoffs()
+        self._steps: list[races.Lanes] = []  # since the program began, or passed a barrier
+        self._lane_race: Race | None = None
         self._present: dict[str, np.ndarray] = {}  # by offset, for a tensor that has gaps
 
     def add(self, name: str, x: Any) -> None:
@@ -74,23 +77,38 @@ class _Recording:
         return np.uint64(number << _TAG)
 
     def program(self) -> tuple[int, ...]:
-        return tuple(interpreter.interpreter_builder.grid_idx[: self.axes])
+        return tuple(interpreter.interpreter_builder.grid_idx[: len(self.grid)])
 
-    def access(self, kind: Kind, pointers: np.ndarray, mask: Any, size: int) -> np.ndarray:
-        """Record an access of `size` bytes a lane, and return its real addresses."""
-        live = pointers[np.broadcast_to(mask, pointers.shape).astype(bool)].astype(np.int64)
-        if live.size:
-            numbers = (live + (1 << _TAG - 1)) >> _TAG
+    def access(
+        self, kind: Kind, pointers: np.ndarray, mask: Any, size: int, stored: Any = None
+    ) -> np.ndarray:
+        """Record an access of `size` bytes a lane, and return its real addresses.
+
+        `stored` holds the values that take the place of what was there, if any do.
+        """
+        live = np.broadcast_to(mask, pointers.shape).astype(bool)
+        tagged = pointers.astype(np.int64)
+        numbers = (tagged[live] + (1 << _TAG - 1)) >> _TAG
+        if numbers.size:
             mixed = numbers.min() != numbers.max()
             for number in map(int, np.unique(numbers) if mixed else numbers[:1]):
-                self._record(kind, number, live[numbers == number] if mixed else live, size)
+                lanes = live & ((tagged + (1 << _TAG - 1)) >> _TAG == number) if mixed else live
+                self._record(kind, number, tagged, lanes, size, stored)
         return pointers & np.uint64((1 << _TAG) - 1)
 
-    def _record(self, kind: Kind, number: int, addresses: np.ndarray, size: int) -> None:
+    def barrier(self) -> None:
+        steps, self._steps = self._steps, []
+        self._lane_race = self._lane_race or races.between_lanes(
+            steps, self.tensors, self.arguments
+        )
+
+    def _record(
+        self, kind: Kind, number: int, tagged: np.ndarray, live: np.ndarray, size: int, stored: Any
+    ) -> None:
         if not 1 <= number <= len(self.tensors):
             raise self._stray(kind, "through a pointer that comes from none of its arguments")
         name, x = list(self.tensors.items())[number - 1]
-        offsets = (addresses - ((number << _TAG) + x.data_ptr())) // x.element_size()
+        by_lane = offsets = (tagged[live] - ((number << _TAG) + x.data_ptr())) // x.element_size()
         if size > x.element_size():  # through a pointer cast to a wider type
             offsets = (offsets[:, None] + np.arange(size // x.element_size())).ravel()
         if (offsets[1:] <= offsets[:-1]).any():
@@ -99,8 +117,15 @@ class _Recording:
         self._check_range(kind, name, offsets)
         last = np.append(np.flatnonzero(offsets[1:] != offsets[:-1] + 1), -1)  # of each run
         runs = np.stack([offsets[np.append(0, last[:-1] + 1)], offsets[last] + 1], 1)
-        nbytes = len(offsets) * x.element_size()
-        self.accesses.append(Access(kind, name, self.program(), runs, nbytes, current_line()))
+        nbytes, exchange = len(offsets) * x.element_size(), kind == "atomic" and stored is not None
+        access = Access(kind, name, self.program(), runs, nbytes, current_line(), exchange)
+        if self._steps and self._steps[-1].access.program != access.program:
+            self.barrier()
+        self.accesses.append(access)
+        self.handoffs.note(access)
+        if size >= x.element_size():  # lanes that each have a part of an element do not share it
+            bits = stored.reshape(live.shape)[live].view(f"u{size}") if kind == "store" else None
+            self._steps.append(races.Lanes(access, live, by_lane, bits, self.reductions))
 
     def _check_range(self, kind: Kind, name: str, offsets: np.ndarray) -> None:
         argument = self.arguments[name]
@@ -129,10 +154,29 @@ class _Recording:
         )
 
     def finish(self) -> Launch:
-        grid = tuple(map(int, interpreter.interpreter_builder.grid_dim[: self.axes]))
+        self.barrier()
+        found = races.between_programs(self.accesses, self.tensors, self.arguments, self.handoffs)
+        found += [self._lane_race] if self._lane_race else []
+        uses = {(access.argument, access.kind) for access in self.accesses}
+        memory = {name: x.untyped_storage().data_ptr() for name, x in self.tensors.items()}
+        read = {memory[name] for name, kind in uses if kind != "store"}
+        updated = frozenset(name for name, kind in uses if kind != "load" and memory[name] in read)
         names = self.kernel.__name__, self.kernel.__globals__.get("__name__", "")
-        races = find_races(self.accesses, self.tensors, self.arguments)
-        return Launch(*names, grid, self.arguments, self.accesses, self.dots, races)
+        return Launch(*names, self.grid, self.arguments, self.accesses, self.dots, found, updated)
+
+
+class _Signal(np.ndarray):
+    """What an atomic found in one integer, or anything made of that. A branch on it is a wait."""
+
+    address: int | None = None
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.address = getattr(source, "address", None)
+
+    def __bool__(self) -> bool:
+        if _running:
+            _running.handoffs.held = self.address
+        return bool(self.item())
 
 
 def current_line() -> str:
@@ -145,27 +189,15 @@ def current_line() -> str:
     return blame.own_line(frames)
 
 
-def _launch(original: Any, executor: Any, *args: Any, **kwargs: Any) -> None:
+def _launch(original: Any, kernel: Any, grid: tuple[int, ...], bound: Any) -> None:
     global _running
     if not _listeners:
-        return original(executor, *args, **kwargs)
-    _running = recording = _Recording(executor.fn)
-    grid = executor.grid
-
-    def counting_axes(meta: Any) -> tuple[Any, ...]:
-        sizes = grid(meta) if callable(grid) else grid
-        if not isinstance(sizes, tuple) or not all(hasattr(n, "__index__") for n in sizes):
-            raise TypeError(
-                f"A grid is a tuple of whole numbers, such as (3,), and this one is {sizes!r}."
-            )
-        recording.axes = len(sizes)
-        return sizes
-
-    executor.grid = counting_axes
+        return original(kernel, grid, bound)
+    _running = recording = _Recording(kernel.fn, grid)
     # What the interpreter and the listeners do with tensors is not the traced code's doing.
     with torch._C._DisableTorchDispatch():
         try:
-            original(executor, *args, **kwargs)
+            original(kernel, grid, bound)
         finally:
             _running = None
         launch = recording.finish()
@@ -174,7 +206,7 @@ def _launch(original: Any, executor: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _hook() -> None:
-    around(interpreter.GridExecutor, "__call__")(_launch)
+    around(launcher, "execute")(_launch)
 
     @around(interpreter.GridExecutor, "_init_args_hst")
     def _(original: Any, executor: Any, *rest: Any) -> Any:
@@ -192,23 +224,38 @@ def _hook() -> None:
             converted.handle.data += _running.tag(x)
         return converted
 
-    # The compiler takes two more ways to multiply float32 than the interpreter has heard of.
-    options = interpreter.interpreter_builder.options
-    precisions = (*options.allowed_dot_input_precisions, "bf16x3", "bf16x6")
-    interpreter.interpreter_builder.options = dataclasses.replace(
-        options, allowed_dot_input_precisions=precisions
-    )
-
     @around(interpreter.InterpreterBuilder, "create_dot")
     def _(original: Any, builder: Any, a: Any, b: Any, acc: Any, precision: Any, *rest: Any) -> Any:
         if _running:
             tf32 = a.data.dtype == np.float32 and precision.name == "TF32"
             dot = Dot(_running.program(), a.data.shape, b.data.shape, current_line(), tf32)
             _running.dots.append(dot)
+            _running.reductions += 1
         return original(builder, a, b, acc, precision, *rest)
 
-    def real(kind: Kind, pointers: np.ndarray, mask: Any, dtype: np.dtype) -> np.ndarray:
-        return _running.access(kind, pointers, mask, dtype.itemsize) if _running else pointers
+    @around(interpreter.ReduceScanOpInterface, "apply")
+    def _(original: Any, *args: Any) -> Any:
+        if _running:
+            _running.reductions += 1
+        return original(*args)
+
+    @around(interpreter.InterpreterBuilder, "create_barrier")
+    def _(original: Any, builder: Any) -> None:
+        if _running:
+            _running.barrier()
+
+    def real(kind: Kind, pointers: Any, mask: Any, dtype: np.dtype, stored: Any = None) -> Any:
+        if not _running:
+            return pointers
+        return _running.access(kind, np.asarray(pointers), mask, dtype.itemsize, stored)
+
+    def signalled(addresses: np.ndarray, found: np.ndarray) -> np.ndarray:
+        if not _running or found.size > 1 or found.dtype.kind not in "iu":
+            return found
+        signal = found.view(_Signal)
+        signal.address = address = int(addresses.item())
+        _running.handoffs.signal(address)
+        return signal
 
     memory = interpreter._interpreter  # every access ends in one of these four C functions
 
@@ -218,15 +265,18 @@ def _hook() -> None:
 
     @around(memory, "store")
     def _(original: Any, pointers: Any, values: Any, mask: Any) -> Any:
-        return original(real("store", pointers, mask, values.dtype), values, mask)
+        return original(real("store", pointers, mask, values.dtype, values), values, mask)
 
     @around(memory, "atomic_rmw")
     def _(original: Any, op: Any, pointers: Any, values: Any, mask: Any, order: Any) -> Any:
-        return original(op, real("atomic", pointers, mask, values.dtype), values, mask, order)
+        stored = values if op == memory.RMW_OP.XCHG else None
+        addresses = real("atomic", pointers, mask, values.dtype, stored)
+        return signalled(addresses, original(op, addresses, values, mask, order))
 
     @around(memory, "atomic_cas")
     def _(original: Any, pointers: Any, expected: Any, *rest: Any) -> Any:
-        return original(real("atomic", pointers, True, expected.dtype), expected, *rest)
+        addresses = real("atomic", pointers, True, expected.dtype)
+        return signalled(addresses, original(addresses, expected, *rest))
 
 
 _hook()

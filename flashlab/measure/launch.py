@@ -8,18 +8,14 @@ from typing import Literal
 import numpy as np
 import torch
 
-from flashlab.errors import PlainError
+from flashlab.errors import KernelFault
 
 Kind = Literal["load", "store", "atomic"]
 Program = tuple[int, ...]  # its `tl.program_id` along each axis of the grid
 
 
-class OutOfRange(PlainError, IndexError):
+class OutOfRange(KernelFault, IndexError):
     """A kernel was about to touch memory that is not part of its argument."""
-
-
-class BlockAsTruth(PlainError, TypeError):
-    """A kernel asked Python whether a whole block is true, which the interpreter gets wrong."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +53,7 @@ class Access:
     runs: np.ndarray  # (n, 2): the start and stop of each stretch of neighbouring offsets
     nbytes: int  # an element that several lanes ask for counts once
     line: str  # of the user's code; empty inside flashlab's own kernels
+    exchange: bool = False  # an atomic that replaces what was there, as a store does
 
     @property
     def offsets(self) -> np.ndarray:
@@ -82,21 +79,36 @@ class Dot:
 
 @dataclass(frozen=True)
 class Race:
-    """One program stored to an element that another also touched. On a GPU either may be first."""
+    """Two programs, or two lanes of one, touched an element. On a GPU either may be first."""
 
-    store: Access
+    store: Access  # or an atomic
     other: Access  # a store too, or a load, or an atomic
     index: tuple[int, ...]  # of one such element in `other.argument`
     count: int  # of such elements
 
+    @property
+    def in_one_program(self) -> bool:
+        return self.store.program == self.other.program
+
     def __str__(self) -> str:
         first, second = name_of(self.store.program), name_of(self.other.program)
         element = f"{self.other.argument}[{', '.join(map(str, self.index))}]"
-        if self.other.kind == "store":
+        writes = "stores to" if self.store.kind == "store" else "uses an atomic on"
+        verb = {"load": "loads", "store": "stores to", "atomic": "updates with an atomic"}
+        if self.store.kind == self.other.kind and self.in_one_program:
+            what = f"two lanes of program {first} store different values to {element}"
+        elif self.store.kind == self.other.kind:
             what = f"programs {first} and {second} both store to {element}"
+        elif self.in_one_program:
+            what = (
+                f"one lane of program {first} {writes} {element}, which another lane "
+                f"{verb[self.other.kind]}"
+            )
         else:
-            verb = "loads" if self.other.kind == "load" else "updates with an atomic"
-            what = f"program {first} stores to {element}, which program {second} {verb}"
+            what = (
+                f"program {first} {writes} {element}, which program {second} "
+                f"{verb[self.other.kind]}"
+            )
         return what + (f" (one of {self.count:,} such elements)" if self.count > 1 else "")
 
 
@@ -110,7 +122,8 @@ class Launch:
     arguments: dict[str, Argument]  # its tensors
     accesses: list[Access]  # program by program, each in the order of its code
     dots: list[Dot]
-    races: list[Race]  # one example for each argument and kind of access
+    races: list[Race]  # between programs, one for each argument and kind; then one between lanes
+    updated: frozenset[str] = frozenset()  # arguments that it writes, in memory that it also reads
 
     @property
     def programs(self) -> list[Program]:

@@ -113,7 +113,7 @@ FAULTS = {
     ),
     "a load that races a store": (
         ADD,
-        [first_in_kernel("first = tl.load(out_ptr)")],
+        [first_in_kernel("first = tl.load(out_ptr)", "tl.debug_barrier()")],
         "program 0 stores to out_ptr[0], which program 1 loads",
         [STORE, "first = tl.load(out_ptr)"],
     ),

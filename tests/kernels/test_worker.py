@@ -215,10 +215,11 @@ class TestWorker:
 
     def test_compiling_reports_the_target_and_runs_nothing(self, capsys):
         launch = cell()["launch"]
-        [compiled] = compile_for(
+        compiled, other_config = compile_for(
             86, lambda x: print(runtime.target()[:2], launch(x).tolist()), torch.ones(4)
         )
         assert (compiled.name, compiled.spilled_bytes) == ("kernel", 0)
+        assert compiled.ptx != other_config.ptx
         assert 0 < compiled.registers < 64
         assert capsys.readouterr() == ("(86, 101376) [0.0, 0.0, 0.0, 0.0]\n", "")
 

@@ -116,6 +116,80 @@ def test_races(body, races):
     assert list(map(str, trace(launcher(body), x, x[1:]).races)) == races
 
 
+OTHER_LANE = "one lane of program 0 stores to y[{}], which another lane {}"
+TWO_VALUES = "two lanes of program 0 store different values to y[{}]"
+TILE = "t = at[:, None] * 2 + tl.arange(0, 2)[None, :]; "
+# Each `|` is a place where a barrier mends it.
+BETWEEN_LANES = {
+    "tl.store(y + at, at); | tl.load(y + 3 - at)": OTHER_LANE.format(3, "loads"),
+    "tl.store(y + at, at); | tl.load(y + at + 1)": OTHER_LANE.format(1, "loads"),
+    "tl.store(y + at, at); | tl.load(y + at * 0)": OTHER_LANE.format(0, "loads"),
+    "tl.store(y + at, tl.sum(at)); tl.sum(at); | tl.load(y + 2)": OTHER_LANE.format(2, "loads"),
+    "tl.store(y, 1.0); | tl.load(y + at)": OTHER_LANE.format(0, "loads"),
+    "v = tl.load(y + at); | tl.store(y + 3 - at, v)": OTHER_LANE.format(3, "loads"),
+    "v = tl.load(y + at // 2); | tl.store(y + at // 2, v + 1)": OTHER_LANE.format(0, "loads"),
+    TILE + "tl.store(y + t, t); | tl.load(y + t.T)": OTHER_LANE.format(0, "loads"),
+    "tl.store(y + at, at); | tl.store(y + 3 - at, at)": TWO_VALUES.format(3),
+    "tl.store(y + at, 0.0); | tl.atomic_add(y + 3 - at, 1.0)": OTHER_LANE.format(3, "updates"),
+    "tl.atomic_add(y + at // 2, 1.0); | tl.load(y + at // 2)": "uses an atomic on y[0], which",
+    "tl.store(x + 1 + at, at); | tl.load(y + 3 - at)": "stores to y[3], which another lane loads",
+    "tl.store(y + at // 2, at)": TWO_VALUES.format(0),
+}
+IN_ORDER = [
+    "tl.store(y + at, at); tl.store(y + at, tl.load(y + at, mask=at > 1, other=0.0) + 1)",
+    "tl.store(y + at[None, :], 1.0); tl.load(y + at)",
+    "tl.store(y, tl.load(y) + 1); tl.store(y, tl.load(y) + 1)",
+    "tl.store(y + at // 2, at // 2); tl.load(y + at // 2)",
+    "tl.store(y + at, 1.0); tl.store(y + 3 - at, 1.0)",
+    "tl.store(y + at // 2, at, mask=at % 2 == 0)",
+    "tl.store(y + at, 1.0); tl.load(y + 7 - at)",
+    "tl.atomic_add(y + at // 2, 1.0); tl.atomic_max(y + 3 - at, 1.0)",
+    "tl.store(y + at, 0.0); tl.atomic_add(y + at, 1.0); tl.load(y + at)",
+    "tl.store(y + 2, tl.sum(tl.load(y + at)))",
+]
+
+
+def races_in_one_program(body):
+    x = torch.zeros(9)
+    return trace(launcher(body), x, x[1:], grid=(1,)).races
+
+
+@pytest.mark.parametrize(("body", "words"), BETWEEN_LANES.items())
+def test_lanes_race_unless_a_barrier_parts_them(body, words):
+    [race] = races_in_one_program(body.replace("|", ""))
+    assert race.in_one_program
+    assert words in str(race)
+    if "|" in body:
+        assert races_in_one_program(body.replace("|", "tl.debug_barrier();")) == []
+        assert races_in_one_program(f"tl.debug_barrier(); {body.replace('|', '')}")
+
+
+@pytest.mark.parametrize("body", IN_ORDER)
+def test_lanes_that_keep_to_their_own_elements_do_not_race(body):
+    assert races_in_one_program(body) == []
+
+
+TAKE, FREE = "while tl.atomic_cas(x, 0, 1) == 1: pass", "tl.atomic_xchg(x, 0)"
+UPDATE, TICKET = "tl.store(y, tl.load(y) + 1)", "ticket = tl.atomic_add(x, 1)"
+
+
+@pytest.mark.parametrize(
+    ("lines", "ordered"),
+    [
+        ([TAKE, UPDATE, FREE], True),
+        ([TAKE, FREE, UPDATE], False),
+        (["tl.atomic_cas(x, 0, 1)", UPDATE, FREE], False),
+        ([TAKE.replace("(x", "(x + pid"), UPDATE, FREE.replace("(x", "(x + pid")], False),
+        (["tl.atomic_add(y, 1.0)", TICKET, "if ticket == 1: tl.load(y)"], True),
+        (["tl.atomic_add(y, 1.0)", TICKET, "if pid == 1: tl.load(y)"], False),
+        ([TICKET, "tl.store(y + pid, 1.0)", "if ticket == 1: tl.load(y)"], False),
+    ],
+)
+def test_a_lock_or_a_counter_puts_programs_in_order(lines, ordered):
+    run = trace(launcher("\n    ".join(lines)), torch.zeros(2, dtype=torch.int32), torch.zeros(2))
+    assert (run.races == []) == ordered
+
+
 STRAYS = {
     "tl.load(x + at)": "program 1 was about to load at x + 6, past its end",
     "tl.load(x + at - 1)": "program 0 was about to load at x - 1, before its start",

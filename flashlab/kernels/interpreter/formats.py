@@ -1,107 +1,42 @@
-"""Turn Triton's interpreter on, and mend the places where it differs from a GPU."""
+"""bfloat16 and FP8, which numpy lacks and the interpreter gets wrong."""
 
-import dataclasses
-import functools
-import importlib
-import os
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from flashlab.kernels.interpreter.patching import around
 
-@functools.cache
-def turn_on() -> None:
-    """From here on, `@triton.jit` makes kernels that run on the CPU."""
-    os.environ["TRITON_INTERPRET"] = "1"
-    triton.knobs.runtime.interpret = True
-    if not isinstance(tl.sum, interpreter.InterpretedFunction):
-        # Part of the language is itself written with @triton.jit, and was made for the compiler.
-        for module in (tl.standard, tl.random, tl):
-            importlib.reload(module)
-    _mend_loop_bounds()
+_FP8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+
+
+def install() -> None:
     _mend_bfloat16()
     _mend_fp8()
-    _silence_numpy()
-    _skip_autotuning()
-    _skip_needless_work()
-
-
-def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace `owner.name` with the decorated function, which is given the original first."""
-
-    def replace(wrapper: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
-
-    return replace
-
-
-def _mend_loop_bounds() -> None:
-    # Triton 3.6 calls int() on an array of one element in `range(0, n)`, which numpy 2.4 refuses.
-    @around(interpreter, "_patch_lang_tensor")
-    def _(original: Any, tensor: Any, scope: Any) -> None:
-        original(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-
-def _silence_numpy() -> None:
-    # A GPU takes log(0) or overflows in a masked lane without a word.
-    @around(interpreter.GridExecutor, "__call__")
-    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with np.errstate(all="ignore"), warnings.catch_warnings():
-            warnings.simplefilter("ignore", RuntimeWarning)
-            return original(*args, **kwargs)
-
-
-def _skip_autotuning() -> None:
-    # Timing the configurations would ask for a GPU. They all tie, and so the first one is used.
-    triton.runtime.Autotuner._bench = lambda *args, **kwargs: [0.0, 0.0, 0.0]
-
-
-def _skip_needless_work() -> None:
-    # Each integer operation is done again in 64 bits, for an assertion that is then thrown away.
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
-
-    # The interpreter patches the whole language again at every call of a @triton.jit function,
-    # `tl.sum` and `tl.max` among them. Once a launch is enough for the functions of each module.
-    patched: dict[int, Any] = {}
-
-    @around(interpreter.GridExecutor, "__call__")
-    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
-        patched.clear()
-        try:
-            return original(*args, **kwargs)
-        finally:
-            patched.clear()
-
-    @around(interpreter, "_patch_lang")
-    def _(original: Any, fn: Any) -> Any:
-        if id(fn.__globals__) not in patched:
-            patched[id(fn.__globals__)] = original(fn)
-        return patched[id(fn.__globals__)]
 
 
 def _mend_fp8() -> None:
+    @around(InterpreterBuilder, "cast_impl")
+    def _(original: Any, builder: Any, x: Any, dtype: Any) -> TensorHandle:
+        if dtype.scalar.is_fp8():  # as for a constant, which would be cut down to a whole number
+            return builder.create_fp_to_fp(x, dtype, interpreter._ir.ROUNDING_MODE.RTNE)
+        return original(builder, x, dtype)
+
     # The interpreter's own rounding breaks ties upwards, loses its carry and does not saturate.
     @around(interpreter, "_convert_float")
     def _(original: Any, data: Any, source: Any, target: Any, rounding: Any) -> Any:
-        if source.is_fp8e4nv():
-            wide = torch.tensor(data).view(torch.float8_e4m3fn).float().numpy()
-        elif target.is_fp8e4nv() and rounding != interpreter._ir.ROUNDING_MODE.RTZ:
+        if source.name in _FP8:
+            wide = torch.tensor(data).view(_FP8[source.name]).float().numpy()
+        elif target.name in _FP8 and rounding != interpreter._ir.ROUNDING_MODE.RTZ:
             wide = _widen(TensorHandle(data, source)).data
         else:
             return original(data, source, target, rounding)
-        if target.is_fp8e4nv():
-            narrow = torch.tensor(wide).clamp(-448, 448).to(torch.float8_e4m3fn)
-            return narrow.view(torch.uint8).numpy()
+        if fp8 := _FP8.get(target.name):
+            largest = torch.finfo(fp8).max
+            return torch.tensor(wide).clamp(-largest, largest).to(fp8).view(torch.uint8).numpy()
         if target.is_bf16():
             return _narrow(TensorHandle(wide, tl.float32)).data
         return wide.astype(interpreter._get_np_dtype(target))
@@ -134,9 +69,7 @@ def _mend_bfloat16() -> None:
         if not any(map(_is_bfloat16, args)):
             return original(builder, *args)
         result = original(builder, *map(_widen, args))
-        if result.data.dtype == bool:  # a comparison
-            return TensorHandle(result.data, tl.int1)
-        return _narrow(result)
+        return result if result.data.dtype == bool else _narrow(result)
 
     for name in ("unary_op", "binary_op", "ternary_op", "create_fma"):
         around(InterpreterBuilder, name)(elementwise)
@@ -155,11 +88,29 @@ def _mend_bfloat16() -> None:
     @around(InterpreterBuilder, "create_fp_to_fp")
     def _(original: Any, builder: Any, x: Any, dtype: Any, rounding: Any) -> TensorHandle:
         if dtype.scalar.is_bf16() and rounding != interpreter._ir.ROUNDING_MODE.RTZ:
-            wide = x if x.dtype.scalar.is_fp32() else original(builder, x, tl.float32, None)
-            return _narrow(wide)
+            is_fp8 = x.dtype.scalar.is_fp8()
+            return _narrow(original(builder, x, tl.float32, None) if is_fp8 else x)
+        if _is_bfloat16(x) and dtype.scalar.is_fp16():
+            return builder.cast_impl(x, dtype)
         return original(builder, x, dtype, rounding)
 
     InterpreterBuilder.get_bf16 = lambda builder, value: _narrow(builder.get_fp32(value))
+
+    @around(InterpreterBuilder, "create_atomic_rmw")
+    def _(
+        original: Any, builder: Any, op: Any, pointers: Any, x: Any, mask: Any, *rest: Any
+    ) -> Any:
+        if not _is_bfloat16(x) or op != interpreter._ir.ATOMIC_OP.FADD:
+            return original(builder, op, pointers, x, mask, *rest)
+        before, waiting = np.zeros(x.data.shape, np.uint16), np.flatnonzero(mask.data)
+        while len(waiting):  # lanes that share an address take turns
+            first = np.unique(pointers.data.flat[waiting], return_index=True)[1]
+            lanes, waiting = waiting[first], np.delete(waiting, first)
+            at, term = (TensorHandle(y.data.flat[lanes], y.dtype) for y in (pointers, x))
+            old = builder.create_atomic_cas(at, term, term, *rest)  # which only reads
+            builder.create_atomic_cas(at, old, builder.create_fadd(old, term), *rest)
+            before.flat[lanes] = old.data
+        return TensorHandle(before, tl.bfloat16)
 
     def over_axis(original: Any, op: Any, tensors: Any) -> Any:
         if not any(_is_bfloat16(x.handle) for x in tensors):
