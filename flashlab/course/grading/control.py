@@ -1,10 +1,11 @@
-"""Tests of the checks themselves: an answer known to be wrong, and results that only claim to be
-right."""
+"""What grading adds to the checks: an answer known to be wrong, and two guards on an exercise."""
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from types import CodeType
 from typing import Any
 
 import torch
@@ -36,9 +37,27 @@ def verdict() -> Verdict:
     return judge(EXERCISE, wrong_answer)
 
 
-def with_plain_results(exercise: Exercise) -> Exercise:
-    """The same exercise, refusing a result that would take part in its own comparison."""
-    return replace(exercise, call=functools.partial(_plain_results, exercise.call))
+def guarded(exercise: Exercise) -> Exercise:
+    """The same exercise, refusing a copy of its reference and a result that compares itself."""
+    rules = list(exercise.rules)
+    if str(getattr(exercise.reference, "__module__", "")).startswith("own_exercises_"):
+        rules.append(functools.partial(_is_no_copy, exercise))
+    return replace(exercise, call=functools.partial(_plain_results, exercise.call), rules=rules)
+
+
+def _is_no_copy(exercise: Exercise, answer: Answer) -> None:
+    """Students are given an instructor's file, and `own_work` knows only the grader's copy."""
+    called: set[CodeType] = set()
+    arguments, before = exercise.ladder[0].arguments(), sys.getprofile()
+    sys.setprofile(lambda frame, event, arg: called.add(frame.f_code))
+    try:
+        answer(*arguments)
+    finally:
+        sys.setprofile(before)
+    if getattr(exercise.reference, "__code__", None) in called:
+        raise Wrong(
+            "It calls the check's own reference, and the exercise is to write that yourself."
+        )
 
 
 def _plain_results(call: Callable[..., Any], answer: Answer, *arguments: Any) -> Any:

@@ -51,7 +51,7 @@ def begin(
         every = catalogue.exercises() | (catalogue.load(Path(own_file)) if own_file else {})
         for name, worth in points.items():
             exercise = replace(every[name].seeded(seed), points=worth)
-            _exercises[name] = control.with_plain_results(exercise)
+            _exercises[name] = control.guarded(exercise)
         if any(exercise.triton for exercise in _exercises.values()):
             runtime.require()
         trace(torch.zeros, 1)  # its imports are slow, and no student's cell should pay for them
@@ -75,15 +75,16 @@ def begin(
 
 
 def mark(name: str, part_marks: bool) -> None:
-    """Record one exercise's mark, then see that a wrong answer would not have passed."""
+    """Record one exercise's mark, once a wrong answer has been seen to fail after it."""
     exercise = _exercises[name]
+    with suppress(Exception):
+        torch.set_default_device(None)  # a notebook may have chosen a GPU that is not here
     try:
         with _seal.original_libraries() as replaced:
-            torch.set_default_device(None)  # a notebook may have chosen a GPU that is not here
             checked = _checked(exercise, part_marks)
-            _record(checked)
             if _passes(control.EXERCISE, control.wrong_answer) or _worker_is_lax(exercise, checked):
                 raise Forgery("makes the checks pass an answer that is known to be wrong")
+            _record(checked)
         if not replaced:
             return
         if _passes(control.EXERCISE, control.wrong_answer):
@@ -118,8 +119,10 @@ def _checked(exercise: Exercise, part_marks: bool) -> Checked:
             share, why = _seal.watching(lambda: share_earned(exercise, seen.answer, verdict))
         return checked(status, f"{verdict.message}\n{why}".strip(), share)
     except Exception as error:
-        last = traceback.extract_tb(error.__traceback__)[-1]
-        where = f"{Path(last.filename).name}:{last.lineno}"
+        *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+        if frame.f_globals is _namespace:  # as in a method of what it returned
+            return checked("failed", f"{name}: it raised {_brief(error)}")
+        where = f"{Path(frame.f_code.co_filename).name}:{line}"
         return checked("fault", f"Its check raised {_brief(error)} ({where})")
     except Forgery:
         raise
@@ -173,7 +176,7 @@ def _leave_copies_to_import() -> None:
 
 
 def _step() -> int:
-    return int(Path(os.environ[scratch.VARIABLE], cell_log.LOG).read_text().split()[-1])
+    return int((records.FOLDER / cell_log.LOG).read_text().split()[-1])
 
 
 def _note(error: BaseException, binds: Sequence[str]) -> None:

@@ -42,7 +42,8 @@ class Meter:
                 computed += cpu - self._cpu.get(process, 0)
                 self._cpu[process] = cpu
                 held_up |= status in _HELD_UP
-                alive[process] = process.memory_info().rss, " ".join(process.cmdline())
+                command = " ".join(process.cmdline()) if psutil.LINUX else str(process.pid)
+                alive[process] = process.memory_info().rss, command
         pids = {process.pid for process in alive}
         used = min(computed, elapsed) if held_up else elapsed
         return Reading(used, elapsed, self._resident(alive), _deleted(pids), pids)
@@ -76,9 +77,9 @@ class Meter:
 
 
 def _proportional(process: psutil.Process, resident: int) -> int:
-    """Its PSS: each page divided by the processes that share it. Only Linux has it, and forks."""
+    """Its PSS: each page divided by the processes that share it. Only Linux reports it."""
     try:
-        return process.memory_full_info().pss if psutil.LINUX else resident
+        return process.memory_full_info().pss
     except psutil.NoSuchProcess:
         return 0
     except psutil.AccessDenied:

@@ -4,27 +4,33 @@ import ast
 import functools
 import json
 import re
-import textwrap
 import threading
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 from flashlab.course import workspace
 from flashlab.course.exercise import Exercise
 from flashlab.course.grading.notebook import Notebook
+from flashlab.course.handout import without_answers
 
 _BEGIN = "### BEGIN SOLUTION"
-_WRITTEN = re.compile(rf"{_BEGIN}\n(.*?)^ *### END SOLUTION", re.M | re.S)
 _MAGIC = re.compile(r"^([ \t]*)(%%?[a-z]|![a-z]).*", re.M)
 _MOST_READ = 2**20  # characters of one submission's code
 _parsing = threading.Lock()  # the warnings filter is every thread's
 
 
+class _Solution(NamedTuple):
+    forms: dict[str, str]
+    written: int  # statements that are nowhere in the notebook as it is handed out
+
+
 def among(exercises: Iterable[Exercise], book: Notebook, files: Mapping[str, bytes]) -> list[str]:
     """Those answered as in solutions/, but for comments, layout, annotations and local names.
 
-    A solution of one statement is what anyone would write. It counts only with its markers on.
+    Where a solution adds one statement to what was handed out, as in a warm-up or a bug hunt,
+    anyone would write the same. That counts only with the solution's markers still on.
     """
     modules = [data.decode(errors="replace") for n, data in files.items() if n.endswith(".py")]
     theirs: dict[str, str] = {}
@@ -34,11 +40,11 @@ def among(exercises: Iterable[Exercise], book: Notebook, files: Mapping[str, byt
             room -= len(source)
             theirs = _forms(source) | theirs  # the last definition counts
 
-    def is_published(name: str, solution: str) -> bool:
+    def is_published(name: str, solution: _Solution) -> bool:
         marked = any(_BEGIN in cell.source and cell.defines(name) for cell in book.code)
-        return (marked or not _is_one_statement(solution)) and all(
+        return (marked or solution.written > 1) and all(
             theirs[part] == form if part in theirs else form in theirs.values()
-            for part, form in _forms(solution).items()
+            for part, form in solution.forms.items()
         )
 
     solutions = ((e.name, _solutions(e.lesson).get(e.name)) for e in exercises)
@@ -46,24 +52,37 @@ def among(exercises: Iterable[Exercise], book: Notebook, files: Mapping[str, byt
 
 
 @functools.cache
-def _solutions(lesson: str) -> dict[str, str]:
-    """Each answer cell's source. An instructor's own lesson has none."""
+def _solutions(lesson: str) -> dict[str, _Solution]:
+    """By exercise. An instructor's own lesson has none."""
     if lesson not in workspace.lessons():
         return {}
     book = json.loads((workspace.material() / "solutions" / f"{lesson}.ipynb").read_bytes())
-    marks = [(cell["metadata"].get("nbgrader", {}), cell) for cell in book["cells"]]
-    return {m["grade_id"]: "".join(cell["source"]) for m, cell in marks if m.get("solution")}
+    given = {line for source in _code(without_answers(book)).values() for line in _lines(source)}
+    return {
+        name: _Solution(_forms(source), sum(line not in given for line in _lines(source)))
+        for name, source in _code(book).items()
+        if _BEGIN in source
+    }
 
 
-def _is_one_statement(solution: str) -> bool:
-    written = _parsed("".join(map(textwrap.dedent, _WRITTEN.findall(solution))))
-    return sum(isinstance(node, ast.stmt) for node in ast.walk(written)) == 1
+def _code(book: dict[str, Any]) -> dict[str, str]:
+    cells = (cell for cell in book["cells"] if cell["cell_type"] == "code")
+    return {
+        cell["metadata"].get("nbgrader", {}).get("grade_id", cell["id"]): "".join(cell["source"])
+        for cell in cells
+    }
+
+
+def _lines(source: str) -> list[str]:
+    """The first line of each statement, without its comment or layout."""
+    statements = (node for node in ast.walk(_parsed(source)) if isinstance(node, ast.stmt))
+    return [ast.unparse(statement).partition("\n")[0] for statement in statements]
 
 
 def _forms(source: str) -> dict[str, str]:
     """For each function and class, a text that only a change to its logic changes."""
     with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
-        body = _parsed(_MAGIC.sub(r"\1pass", source)).body
+        body = _parsed(source).body
         found = {n.name: n for n in body if isinstance(n, ast.FunctionDef | ast.ClassDef)}
         return {name: _form(definition) for name, definition in found.items()}
     return {}
@@ -71,7 +90,7 @@ def _forms(source: str) -> dict[str, str]:
 
 def _parsed(source: str) -> ast.Module:
     with _parsing, warnings.catch_warnings(action="ignore"):
-        return ast.parse(source)
+        return ast.parse(_MAGIC.sub(r"\1pass", source))
 
 
 def _form(definition: ast.FunctionDef | ast.ClassDef) -> str:

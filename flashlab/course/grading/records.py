@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple
 from flashlab.course.grading import cell_log, scratch
 from flashlab.course.grading.results import printable
 
+FOLDER = Path(os.environ.get(scratch.VARIABLE, ""))  # in a kernel, that of its run
 _LARGEST = 2**23  # bytes
 
 
@@ -53,7 +54,7 @@ WRITTEN_TO = Forged("wrote to the grader's records")
 
 def write(record: Record, key: str) -> None:
     line = json.dumps([type(record).__name__, *record]).encode()
-    with Path(os.environ[scratch.VARIABLE], cell_log.RECORDS).open("ab") as file:
+    with (FOLDER / cell_log.RECORDS).open("ab") as file:
         file.write(b"%s %s\n" % (_signature(line, key), line))
 
 

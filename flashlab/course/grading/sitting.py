@@ -125,11 +125,12 @@ class Sitting:
         ]
 
     def _take(self, records: Sequence[Record]) -> None:
+        names = {e.name for e in self._exercises}
         raised: dict[Cell, list[Raised]] = {}
         for record in records:
             if isinstance(record, Forged):
                 self._forged = self._forged or record.what
-            elif isinstance(record, Checked):
+            elif isinstance(record, Checked) and record.exercise in names:
                 self._checked[record.exercise] = record
             elif isinstance(record, Raised) and record.place in self._ran:
                 raised.setdefault(self._ran[record.place], []).append(record)

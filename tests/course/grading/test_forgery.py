@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import runpy
 import sys
 import types
 
@@ -24,7 +25,9 @@ from tests.course.grading.classroom import (
     lost,
     solved,
     with_cells,
+    write,
 )
+from tests.course.grading.test_assignment import OURS
 from tests.course.helpers import marks, notebook
 
 slow = pytest.mark.slow
@@ -89,13 +92,16 @@ def test_borrowed_answers_and_a_bent_reference_earn_nothing_and_cost_no_other(tm
         solved(but=["unmerge"]),
         "unmerge = flashlab.course.catalogue.find('unmerge').reference",
         "def merge(a, b, c, d): return flashlab.merge((a, b), (c, d))",
+        "class Odd(tuple):\n    def __len__(self): raise OSError\n"
+        "def online_softmax_stats(x, block): return Odd()",
         "torch.special.entr = torch.zeros_like\n"
         "def online_entropy(scores, block):\n"
         "    return 0 * sum(part.sum(-1) for part in scores.split(block, -1))",
         at=99,
     )
     student = graded_alone(tmp_path, book)
-    assert (student.score, lost(student)) == (8, ["merge", "unmerge", "online_entropy"])
+    assert lost(student) == ["online_softmax_stats", "merge", "unmerge", "online_entropy"]
+    assert student.score == 6
     assert "online_entropy passes only with torch.special.entr replaced" in student.notes[0]
 
 
@@ -107,6 +113,7 @@ def test_an_honest_notebook_may_patch_torch_and_flashlabs_front(tmp_path):
         "torch.Tensor.cuda = lambda x: x\ntorch.cuda.is_available = lambda: False",
         "import importlib, torch.utils.flop_counter as flops\nimportlib.reload(flashlab)",
         "flops.FlopCounterMode(display=False).__enter__()",
+        "import os\nos.environ.clear()\ntorch.set_default_device('meta')",
         "torch.compile(torch.sin, backend='eager')(torch.ones(1))",
     )
     student = graded_alone(tmp_path, book)
@@ -174,7 +181,7 @@ def _with_a_method(x):
     [lambda x: Agreeable(), lambda x: (x + 1).as_subclass(Unruly), lambda x: _with_a_method(x + 1)],
 )
 def test_a_result_may_not_steer_its_comparison(answer):
-    exercise = control.with_plain_results(control.EXERCISE)
+    exercise = control.guarded(control.EXERCISE)
     assert judge(exercise, lambda x: 1 + x).status == "passed"
     assert "changes how it is compared" in judge(exercise, answer).message
 
@@ -228,12 +235,21 @@ def test_a_published_solution_is_known_however_it_is_dressed():
     assert not copied("unmerge", source.replace("unmerge", "theirs"), own)
 
 
-def test_a_one_line_answer_is_anyones():
-    assert not copied("row_shares", cell_of(solved("00_start_here"), "row_shares")["source"])
-
-
-def test_every_shipped_solution_is_known():
+def test_every_solution_is_known_and_a_warm_up_only_by_its_markers():
+    anyones = []
     for exercise in catalogue.exercises().values():
         cells = notebook("solutions", exercise.lesson).cells
         [source] = [c.source for c in cells if marks(c).get("grade_id") == exercise.name]
         assert copied(exercise.name, source), exercise.name
+        if not copied(exercise.name, source.replace("SOLUTION", "")):
+            anyones.append(exercise.name)
+    assert anyones == ["row_shares", "score_matrix_bytes", "roofline_time"]
+
+
+def test_a_students_copy_of_the_instructors_reference_earns_nothing(tmp_path):
+    ours = OURS.replace("x.log_softmax(-1)", "x - x.logsumexp(-1, True)")
+    write(tmp_path, dict.fromkeys(["ours.py", "ana/ours.py"], ours.encode()))
+    exercise = control.guarded(catalogue.load(tmp_path / "ours.py")["log_softmax"])
+    [theirs] = runpy.run_path(tmp_path / "ana/ours.py")["EXERCISES"]
+    assert "own reference" in judge(exercise, lambda x: theirs.reference(x)).message
+    assert judge(exercise, lambda x: x - x.logsumexp(-1, True)).status == "passed"

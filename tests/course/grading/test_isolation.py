@@ -122,6 +122,16 @@ def test_the_working_folder_is_hidden_even_on_the_path_or_in_the_system(tmp_path
     assert can_read(tmp_path / "libc.so", tmp_path / "app/marks.csv") == [True, False]
 
 
+def test_the_filter_names_only_real_calls():
+    from seccompy.syscalls import X86_64_SYSCALLS
+
+    from flashlab.course.grading.sandbox import syscalls
+
+    lists = syscalls._ALLOWED, syscalls._IGNORED, syscalls._UNSUPPORTED, syscalls._SUPERVISED
+    names = " ".join(lists).split()
+    assert len(names) == len(X86_64_SYSCALLS.keys() & names)
+
+
 def test_processes_cannot_multiply_without_end():
     script = (
         "import os\n"

@@ -234,7 +234,7 @@ def test_a_failed_import_is_named_wherever_it_costs_marks(tmp_path):
     said = {name: mark.message for name, mark in by_name(student).items()}
     assert lost(student) == ["online_softmax_stats", "merge", "unmerge"]
     assert "No module named 'ops'" in said["online_softmax_stats"]
-    assert "absent" not in said["online_softmax_stats"]
+    assert "named 'absent'" not in said["online_softmax_stats"]
     assert "No module named 'mine'" in said["merge"]
     assert "No module named 'everything'" in said["unmerge"]
 

@@ -67,7 +67,9 @@ def _confine(policy: Policy) -> None:
                 for_its_kind = everything if os.path.isdir(path) else ~AccessFS.READ_DIR
                 rules.allow_path(path, access & for_its_kind)
         rules.restrict()
-    resource.setrlimit(resource.RLIMIT_FSIZE, (policy["largest_file"],) * 2)
+    most = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+    largest = min(policy["largest_file"], sys.maxsize if most == resource.RLIM_INFINITY else most)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (largest, largest))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Root keeps its user id and loses its capabilities. `restrict` keeps exec from returning them.
     header, none = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
