@@ -49,7 +49,7 @@ def forward(
     if position_bias is not None:
         bias = position_bias if position_bias.shape[-1] == 1 else position_bias[..., first:stop]
         mask, dense = _with_bias(mask, bias), True
-    mask, packing = keep_apart(module, query, visible._replace(mask=mask), dense, others)
+    mask, packing = keep_apart(module, query, visible.but(mask=mask), dense, others)
 
     if n_q == 1 and causal and window is not None and packing is None and not dense:
         seen = window[0] + 1  # the last row of a longer mask, whose window is then a range of keys
@@ -105,7 +105,7 @@ def _visible(
     if fits and mask.built is None:
         return visible, mask.dense
     if fits and visible.one_pass and visible.stop == n_k:
-        return visible._replace(causal=False, window=None, mask=mask.build()), True
+        return visible.but(causal=False, window=None, mask=mask.build()), True
     return Visible(0, n_k, mask=mask.build()), True
 
 

@@ -36,10 +36,15 @@ class Visible(NamedTuple):
     origin: Tensor | None = None  # (batch,): the token that the pieces are counted from
     note: Tensor | None = None  # holds what one layer has read of the packing, for the next
 
+    def but(self, **changes: Any) -> "Visible":
+        """`_replace`, whose result torch 2.11 cannot carry across a graph break."""
+        values: list[Any] = [changes.get(name, self[i]) for i, name in enumerate(Visible._fields)]
+        return Visible(*values)
+
     def to(self, device: torch.device) -> "Visible":
         tensors = self.mask, self.real, self.restarts, self.origin
         mask, real, restarts, origin = (None if x is None else x.to(device) for x in tensors)
-        return self._replace(mask=mask, real=real, restarts=restarts, origin=origin)
+        return self.but(mask=mask, real=real, restarts=restarts, origin=origin)
 
 
 class LazyMask(Tensor):
@@ -89,7 +94,7 @@ class LazyMask(Tensor):
         kept = min(-start, n_q) if start < 0 else max(n_q - start, 0)
         visible = self.visible
         if self.dense and visible.mask is not None:
-            visible = visible._replace(mask=visible.mask[:, :, start:])
+            visible = visible.but(mask=visible.mask[:, :, start:])
         rows = _lazy(visible, self.dense, (batch, 1, kept, n_k), self.dtype, self.device)
         rows.whole = self
         return rows
@@ -104,6 +109,8 @@ class LazyMask(Tensor):
         if asks:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
+        if name in ("checkpoint", "tag_activation_checkpoint"):  # only torch.compile asks
+            return _checkpoint(func, args[0], args[1:], kwargs)
         if args and isinstance(self := args[0], cls) and self.built is None:
             if name == "__getitem__" and (rows := self.last_rows(args[1])) is not None:
                 return rows
@@ -115,6 +122,18 @@ class LazyMask(Tensor):
                     return _lazy(visible, self.dense, self.shape, like.dtype, like.device)
         args, kwargs = tree_map_only(cls, cls.build, (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _checkpoint(checkpoint: Any, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`checkpoint(layer, *args, **kwargs)`, with masks handed to the layer out of its sight."""
+    named = {name: x for name, x in kwargs.items() if isinstance(x, LazyMask)}
+
+    def run(*given: Any, **keywords: Any) -> Any:
+        whole = [args[i] if isinstance(args[i], LazyMask) else x for i, x in enumerate(given)]
+        return layer(*whole, **keywords, **named)
+
+    hidden = [None if isinstance(x, LazyMask) else x for x in args]
+    return checkpoint(run, *hidden, **{name: x for name, x in kwargs.items() if name not in named})
 
 
 def _is_suffix(part: Any) -> bool:
@@ -168,8 +187,8 @@ def describe(
         real = real[:batch_size, kv_offset + visible.first : kv_offset + visible.stop].bool()
         if is_tracing(real) or not real.all():
             mask = visible.mask if dense else real[:, None, None]
-            visible = visible._replace(mask=mask, real=real)
-    visible = visible._replace(one_pass=one_pass, note=documents.new_note(device))
+            visible = visible.but(mask=mask, real=real)
+    visible = visible.but(one_pass=one_pass, note=documents.new_note(device))
     return _lazy(visible, dense, shape, dtype, device)
 
 
@@ -199,7 +218,7 @@ def _pattern(function: Any, n_q: int, n_k: int, diagonal: int, kv_offset: int) -
         if outer == "packed_sequence_mask_function":
             visible = _pattern(band, n_q, n_k, 0, 0)
             if visible is not None and visible.restarts is None:
-                return visible._replace(restarts=numbers[0] != numbers[0].roll(1, -1))
+                return visible.but(restarts=numbers[0] != numbers[0].roll(1, -1))
     return None
 
 

@@ -50,7 +50,8 @@ def one_at_a_time(
             window = _if_outgrown(keywords["window"], j_end - j)
             mask = None if real is None else real[..., j:j_end]
             tensors = q[:, :, i:i_end], k[:, :, j:j_end], v[:, :, j:j_end]
-            parts.append(own(*tensors, **keywords | {"window": window, "mask": mask}))
+            its: dict[str, Any] = keywords | {"window": window, "mask": mask}
+            parts.append(own(*tensors, **its))
     spare = (1, q.shape[1], q.shape[2] - rows[-1], v.shape[3])
     parts.append((parts[0] if parts else q).new_zeros(spare))
     return in_rows(torch.cat(parts, 2), batch)

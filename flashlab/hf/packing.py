@@ -27,7 +27,7 @@ def keep_apart(
     """
     mask, (batch, _, n_q, _), n_k = visible.mask, q.shape, visible.stop - visible.first
     starts = others.get("cu_seq_lens_q")
-    if starts is not None and len(starts) <= 2:
+    if starts is not None and (len(starts) <= 2 or _are_the_texts(module, starts, batch * n_q)):
         starts = None
     one_pass = visible.one_pass and not _is_cross_attention(module, visible)
     if starts is not None and (not one_pass or (mask is None and not visible.chunk and n_q == n_k)):
@@ -91,6 +91,13 @@ def _is_cross_attention(module: torch.nn.Module, visible: Visible) -> bool:
     if getattr(module, "is_cross_attention", False) or "CrossAtt" in type(module).__name__:
         return True
     return getattr(module, "is_decoder", False) and not getattr(module, "is_causal", visible.causal)
+
+
+def _are_the_texts(module: torch.nn.Module, starts: Any, tokens: int) -> bool:
+    """A model such as LLaVA hands its text's lengths on to its vision tower too."""
+    config = getattr(module, "config", None)
+    tower = config is not None and not hasattr(config, "vocab_size")
+    return tower and lengths.can_read([starts]) and int(starts[-1]) != tokens
 
 
 def _restarts(visible: Visible, positions: Tensor | None, q: Tensor) -> Tensor:

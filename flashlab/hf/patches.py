@@ -54,7 +54,7 @@ def _keep_own_attention() -> None:
                 table.setdefault(name, table.get("sdpa", table["eager"]))
         return name
 
-    PreTrainedModel.get_correct_attn_implementation = get_correct_attn_implementation  # type: ignore[method-assign]
+    PreTrainedModel.get_correct_attn_implementation = get_correct_attn_implementation
 
 
 def _tables(model: type) -> list[dict[str, type]]:

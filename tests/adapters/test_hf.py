@@ -189,11 +189,25 @@ def test_a_whole_model_compiles(kind, padding):
 
 
 @pytest.mark.slow
-def test_a_model_on_another_attention_still_compiles_whole():
+@pytest.mark.parametrize("padding", ["left", None])
+def test_a_described_mask_crosses_a_graph_break(padding):
+    torch.compiler.reset()
+    model, reference = pair("mistral")
+    model.model.layers[0].mlp.register_forward_hook(lambda *args: torch._dynamo.graph_break())
+    model.compile(backend="eager")
+    inputs = batch(padding) if padding else {"input_ids": batch()["input_ids"]}
+    assert_same_pass(model, reference, inputs | {"use_cache": False})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_model_on_another_attention_still_compiles(whole):
     flashlab.hf.register()
     torch.compiler.reset()
     model = using(eager("mistral"), "sdpa")
-    model.compile(fullgraph=True, backend="eager")
+    if not whole:
+        model.model.layers[0].mlp.register_forward_hook(lambda *args: torch._dynamo.graph_break())
+    model.compile(fullgraph=whole, backend="eager")
     assert_same_pass(
         model, eager("mistral"), {"input_ids": batch()["input_ids"], "use_cache": False}
     )

@@ -258,6 +258,15 @@ def test_cross_attention_over_as_many_keys_is_not_split(kind):
     assert_close(ours(reference)(**inputs, encoder_hidden_states=states)[0], torch.cat(parts, 1))
 
 
+@pytest.mark.parametrize(("starts", "split"), [([0, 9, 12], False), ([0, 2, 5], True)])
+def test_a_vision_tower_heeds_only_lengths_that_are_its_own(starts, split):
+    reference = build("vit", "AutoModel", image_size=8, patch_size=4)
+    model, image = ours(reference), torch.randn(1, 3, 8, 8, device=DEVICE)
+    del model.config.vocab_size
+    found = model(image, cu_seq_lens_q=torch.tensor(starts, device=DEVICE))[0]
+    assert (largest(found - reference(image)[0]) > 1e-2) == split
+
+
 @pytest.mark.parametrize("attend", [None, plain])
 def test_per_sample_gradients(attend):
     model, inputs = ours(eager("llama"), attend=attend), packed()
@@ -290,10 +299,11 @@ def test_one_compiled_graph_serves_any_packing(whole, how, calls):
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 def test_compiled_with_checkpointing(calls):
     torch.compiler.reset()
-    model = ours(eager("mistral")).train()
+    reference = build("gpt2", attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+    model = ours(reference).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model.compile(fullgraph=True, backend="aot_eager_decomp_partition")
-    assert_apart(model, eager("mistral"), "positions, no cache, mask of ones")
+    assert_apart(model, reference, "positions, no cache, mask of ones")
     assert all_packed(calls)
 
 

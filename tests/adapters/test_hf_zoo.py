@@ -117,7 +117,8 @@ def test_an_image_model_that_makes_no_mask():
 
 
 def test_images_in_a_vision_tower_and_text_with_positions_on_three_axes():
-    text = SIZES | GROUPED | {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+    text = SIZES | {"num_key_value_heads": 2}
+    text["rope_parameters"] = {"rope_theta": 1e4, "mrope_section": [2, 3, 3]}
     vision = {"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 2, "patch_size": 2}
     tokens = {"image_token_id": 49, "video_token_id": 48, "vision_start_token_id": 47}
     models = loaded_with_both(
