@@ -140,7 +140,7 @@ class _Race:
         )
         # The last head of the last batch is where a wrong stride shows most.
         last_head = (x[-1, -1] for x in (q, k, v, self.do))
-        self.reference = Reference(*last_head, ordinary=True, causal=shape.causal)
+        self.reference = Reference(*last_head, causal=shape.causal)
         self.qkv = q.requires_grad_(), k.requires_grad_(), v.requires_grad_()
 
     def _each(

@@ -83,7 +83,7 @@ def race(entrants: Entrants, shapes: list[Shape], meter: Meter) -> list[dict[str
         q, k, v = _inputs(shape.sizes, meter.device)
         field = entrants(q, k, v, shape.causal)
         last = q[-1, -1, -CHECKED:], k[-1, -1], v[-1, -1]
-        reference = Reference(*last, ordinary=True, causal=shape.causal)
+        reference = Reference(*last, causal=shape.causal)
         for (name, tiles), run in field.items():
             o = run()
             faults = partial(_faults, name, o[-1, -1, -CHECKED:], reference)

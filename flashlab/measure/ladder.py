@@ -32,7 +32,7 @@ def heats(device: torch.device, dtype: torch.dtype, shrink: int = 1) -> Iterator
         generator = torch.Generator(device).manual_seed(0)
         size = 3, shape.batch, shape.heads, shape.length, shape.head_dim
         q, k, v = torch.randn(size, dtype=dtype, device=device, generator=generator)
-        last_head = Reference(q[-1, -1], k[-1, -1], v[-1, -1], ordinary=True, causal=shape.causal)
+        last_head = Reference(q[-1, -1], k[-1, -1], v[-1, -1], causal=shape.causal)
         known = (q, k, v), partial(_faults, last_head), shape.flops("forward")
         rungs = _plain_rungs(shape) | _gluon_rungs(shape)
         cudnn = partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION)

@@ -102,5 +102,5 @@ def _faults(
 
     q, k, v = map(last, "qkv", qkv)
     do = None if do is None else last("do", do)
-    reference = Reference(q, k, v, do, ordinary=case.twist != "outliers", causal=case.shape.causal)
+    reference = Reference(q, k, v, do, causal=case.shape.causal)
     return reference.faults(**{name: last(name, x) for name, x in results.items()})

@@ -161,7 +161,7 @@ def _against(qkv: Tensors, part: tuple[Any, ...], **options: Any) -> Callable[..
 
     def faults(do: Tensor | None, **results: Tensor) -> list[str]:
         q, k, v = (x[part] for x in qkv)
-        reference = Reference(q, k, v, None if do is None else do[part], ordinary=True, **options)
+        reference = Reference(q, k, v, None if do is None else do[part], **options)
         return reference.faults(**{name: x[part] for name, x in results.items()})
 
     return faults

@@ -62,9 +62,7 @@ class Call:
     def check(self, config: Config) -> Any:
         """Launch, and raise unless all is finite and the last head is right."""
         if self._reference is None:
-            self._reference = Reference(
-                *(x[-1, -1] for x in (self.q, self.k, self.v)), ordinary=True
-            )
+            self._reference = Reference(*(x[-1, -1] for x in (self.q, self.k, self.v)))
         o, lse = (x.fill_(torch.nan) for x in self.results)
         binary = self.launch(config)
         faults = partial(self._reference.faults, o=o[-1, -1], lse=lse[-1, -1])

@@ -152,9 +152,7 @@ def assert_same(found, expected, **tolerance):
     torch.testing.assert_close(found, expected, **tolerance)
 
 
-def verify(
-    implementation, q, k, v, do=None, dlse=None, *, by_batch=False, ordinary=False, **options
-):
+def verify(implementation, q, k, v, do=None, dlse=None, *, by_batch=False, **options):
     """Run both passes, hold them to the reference, and return the results.
 
     `by_batch` checks one sequence at a time, so that several test processes fit on one card.
@@ -168,7 +166,7 @@ def verify(
     torch.manual_seed(7)
     assert all(map(torch.equal, given, before)), "an input was changed"
     for at in range(len(q)) if by_batch else [...]:
-        reference = Reference(*(x[at] for x in given), ordinary=ordinary, **options)
+        reference = Reference(*(x[at] for x in given), **options)
         reference.check(**{name: x[at] for name, x in results.items()})
     return {name: x.detach() for name, x in results.items()}
 

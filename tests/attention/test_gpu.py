@@ -34,7 +34,7 @@ def needs_gigabytes(amount):
 
 
 def check_head(head, q, k, v, do, results, **options):
-    reference = Reference(q[head], k[head], v[head], do[head], ordinary=True, **options)
+    reference = Reference(q[head], k[head], v[head], do[head], **options)
     reference.check(**{name: x[head] for name, x in results.items()})
 
 
@@ -55,7 +55,7 @@ def test_auto_leaves_wide_float32_heads_to_torch():
 def test_large_shapes(implementation, n, d, causal):
     needs_bfloat16()
     q, k, v = qkv(n, n, d, lead=(2, 2), dtype=torch.bfloat16)
-    verify(implementation, q, k, v, ordinary=True, causal=causal)
+    verify(implementation, q, k, v, causal=causal)
 
 
 @pytest.mark.parametrize("lead", [(70_000, 1), (1, 70_000), (300, 300)])
@@ -87,7 +87,7 @@ def test_strides_that_reach_beyond_2_to_the_31(implementation, far):
     tensors = [
         memory.as_strided(shape, strides, i * 2**18).copy_(randn(*shape, seed=i)) for i in range(4)
     ]
-    verify(implementation, *tensors, ordinary=True)
+    verify(implementation, *tensors)
 
 
 @triton
@@ -107,7 +107,7 @@ def test_131072_tokens_need_under_a_gigabyte():
     assert all(x.isfinite().all() for x in results.values())
     # The last queries see every key, and are the only ones that see the last keys.
     tail = (0, -1, slice(-512, None))
-    reference = Reference(q[tail], k[0, -1], v[0, -1], do[tail], ordinary=True, causal=True)
+    reference = Reference(q[tail], k[0, -1], v[0, -1], do[tail], causal=True)
     reference.check(**{name: results[name][tail] for name in ("o", "lse", "dq")})
     for name in "dk", "dv":
         exact = reference.exact[name][-512:]
@@ -193,7 +193,7 @@ def test_large_shapes_with_every_option(implementation, d):
     needs_bfloat16()
     q, k, v = qkv(1000, 2100, d, lead=(2, 4), lead_k=(2, 2), dtype=torch.bfloat16)
     options = {"window": (700, 30), "softcap": 5.0, "dropout_p": 0.1, "mask": randn(4, 1000, 2100)}
-    verify(implementation, q, k, v, ordinary=True, alibi_slopes=randn(4).abs() / 100, **options)
+    verify(implementation, q, k, v, alibi_slopes=randn(4).abs() / 100, **options)
 
 
 @triton
@@ -206,7 +206,7 @@ def test_a_mask_beyond_2_to_the_31():
     do = randn(*q.shape, dtype=q.dtype)
     results = TRITON.run(q, k, v, do, None, mask=mask)
     results |= {name: results[name][:, :, tail] for name in ("o", "lse", "dq")}
-    Reference(q[:, :, tail], k, v, do[:, :, tail], ordinary=True, mask=mask[tail]).check(**results)
+    Reference(q[:, :, tail], k, v, do[:, :, tail], mask=mask[tail]).check(**results)
 
 
 @pytest.mark.parametrize("implementation", EVERY)

@@ -156,7 +156,7 @@ def test_more_tiles_than_multiprocessors(width, heads, dtype, causal):
     four = plans.choose(width, dtype, heads, 1100, causal, 132).groups == 4
     assert four == (heads == 100)
     q, k, v = qkv(1100, 900, width, lead=(2, heads // 2), lead_k=(2, 10), dtype=dtype)
-    verify(HOPPER, *map(LAYOUTS["heads_transposed"], (q, k, v)), ordinary=True, causal=causal)
+    verify(HOPPER, *map(LAYOUTS["heads_transposed"], (q, k, v)), causal=causal)
 
 
 @on_hopper
@@ -199,7 +199,7 @@ def test_shared_key_heads_keep_their_dtype_and_layout_under_autocast():
     do = randn(*q.shape)
     with torch.autocast("cuda", q.dtype):
         grads = hopper.backward(q, k, v, hopper.forward(q, k, v, options), do, None, options, False)
-    Reference(q, k, v, do, ordinary=True).check(dq=grads.dq, dk=grads.dk, dv=grads.dv)
+    Reference(q, k, v, do).check(dq=grads.dq, dk=grads.dk, dv=grads.dv)
     assert all(x.transpose(1, 2).is_contiguous() for x in grads[:3])
 
 
@@ -231,7 +231,7 @@ def test_while_another_process_shares_the_card():
 @on_hopper
 @pytest.mark.parametrize("right", [0, 5, 200, 2**40])
 def test_a_window_with_only_a_right_side(right):
-    verify(HOPPER, *qkv(300, 500, 64), ordinary=True, window=(None, right))
+    verify(HOPPER, *qkv(300, 500, 64), window=(None, right))
 
 
 @on_hopper
@@ -277,6 +277,6 @@ def test_a_thousand_random_calls(seed, width, dtype):
         if draw.random() < 0.5:
             q, k, v = map(LAYOUTS["heads_transposed"], (q, k, v))
         do = randn(*q.shape, dtype=dtype)
-        first = verify(HOPPER, q, k, v, do, by_batch=True, ordinary=not outlier, causal=causal)
+        first = verify(HOPPER, q, k, v, do, by_batch=True, causal=causal)
         again = HOPPER.run(q, k, v, do, None, causal=causal)
         assert all(torch.equal(first[name], again[name]) for name in ("o", "lse", "dk", "dv"))

@@ -95,7 +95,7 @@ def test_masks_of_every_shape(implementation, shape, additive):
 def test_half_precision_with_a_mask_of_either_precision(implementation, dtype):
     needs_bfloat16()
     for mask in randn(40, 70), randn(40, 70, dtype=dtype):
-        verify(implementation, *qkv(40, 70, 64, dtype=dtype), ordinary=True, mask=mask, causal=True)
+        verify(implementation, *qkv(40, 70, 64, dtype=dtype), mask=mask, causal=True)
 
 
 @pytest.mark.parametrize(("implementation", "additive"), cases([False, True]))

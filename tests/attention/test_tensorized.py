@@ -24,9 +24,9 @@ def attend(q, k, v, on, **options):
     return flashlab.tensorized_attention(q, k, v, return_lse=True, **switches, **options)
 
 
-def verify(q, k, v, on, backend, ordinary=False, **options):
+def verify(q, k, v, on, backend, **options):
     results = attend(q, k, v, on, backend=backend, **options)
-    Reference(q, k, v, ordinary=ordinary, **options).check(**results._asdict())
+    Reference(q, k, v, **options).check(**results._asdict())
 
 
 def with_gap(gap, dtype=HALF):
@@ -40,7 +40,7 @@ def with_gap(gap, dtype=HALF):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("on", EVERY, ids="+".join)
 def test_every_set_of_ideas_is_verified(on, backend):
-    verify(*qkv(100, 260, 64, dtype=HALF), on, backend, ordinary=True, causal=True)
+    verify(*qkv(100, 260, 64, dtype=HALF), on, backend, causal=True)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -48,13 +48,13 @@ def test_every_set_of_ideas_is_verified(on, backend):
 @pytest.mark.parametrize(("n_q", "n_k"), [(1, 1), (17, 200), (150, 70)])
 def test_any_lengths_and_grouped_heads(n_q, n_k, causal, backend):
     q, k, v = qkv(n_q, n_k, 64, lead=(2, 2), lead_k=(2, 1), dtype=HALF)
-    verify(q, k, v, NAMES, backend, ordinary=True, causal=causal)
+    verify(q, k, v, NAMES, backend, causal=causal)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("d", "d_v"), [(128, 128), (40, 7)])
 def test_other_widths(d, d_v, backend):
-    verify(*qkv(70, 140, d, d_v, dtype=torch.bfloat16), DEFAULT, backend, ordinary=True)
+    verify(*qkv(70, 140, d, d_v, dtype=torch.bfloat16), DEFAULT, backend)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -79,10 +79,9 @@ def test_rows_whose_maxima_differ_are_verified(gap, dtype, on, backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("gap", [2, 5, 15, 100])
 def test_a_gap_costs_the_low_rows_nothing(gap, backend):
-    """Sharper than the rule for all rows, whose yardstick suffers in the high ones."""
     q, k, v = with_gap(gap)
     low = attend(q, k, v, NAMES, backend=backend).o[..., 1::2, :]
-    Reference(q[..., 1::2, :], k, v, ordinary=True).check(o=low)
+    Reference(q[..., 1::2, :], k, v).check(o=low)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

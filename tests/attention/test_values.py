@@ -59,7 +59,7 @@ def test_causal_lines_the_last_query_up_with_the_last_key(implementation, n_q, n
 def test_half_precision(implementation, dtype, causal):
     if dtype == torch.bfloat16:
         needs_bfloat16()
-    verify(implementation, *qkv(70, 150, 64, dtype=dtype), ordinary=True, causal=causal)
+    verify(implementation, *qkv(70, 150, 64, dtype=dtype), causal=causal)
 
 
 @pytest.mark.parametrize(("implementation", "causal"), over(BOTH, triton=False))

@@ -69,7 +69,7 @@ def faults(case, device="cpu", group=None, seed=0):
     results = {name: gather(x, **cut) for name, x in results.items()}
     if dist.get_rank(group):
         return []  # the group's first rank judges for all
-    return Reference(*whole, ordinary=True, **options).faults(**results)
+    return Reference(*whole, **options).faults(**results)
 
 
 def outcome(job, *args, **keywords):

@@ -61,7 +61,7 @@ def ring_of_twins(device, timeout):
     group = dist.new_group(backend="nccl" if device == "cuda" else "gloo")
     names = dist.get_process_group_ranks(group) * (2 // group.size())
     q, k, v, do = Case("ring", n_q=LENGTH[device], **SHAPE).tensors(device)
-    reference = Reference(q, k, v, do, ordinary=True)
+    reference = Reference(q, k, v, do)
     leaves = [x.requires_grad_() for x in (q, k, v)]
     with (
         mock.patch.object(dist, "get_process_group_ranks", return_value=names),

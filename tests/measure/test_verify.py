@@ -1,13 +1,15 @@
 """The rule passes a kernel that is known to be right, and rejects results that are wrong."""
 
+import itertools
 import math
 import random
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from flashlab import flash_attention, naive_attention
+from flashlab import naive_attention
 from flashlab.measure.verify import Reference
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -33,27 +35,74 @@ def test_torchs_kernel_passes(dtype, n_k, scale):
     assert Reference(*tensors, scale=scale).faults(**found) == []
 
 
-@pytest.mark.parametrize("name", ["dq", "dk"])
-def test_only_the_second_test_sees_a_lost_gradient_in_bfloat16(name):
-    tensors = torch.randn(4, 2, 1000, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
-    right = results(scaled_dot_product_attention, *tensors)[name]
-    plain, strict = Reference(*tensors), Reference(*tensors, ordinary=True)
-    assert strict.faults(**{name: right}) == plain.faults(**{name: right / 2}) == []
-    one_row_lost = right.clone()
-    one_row_lost[1, 500] = 0
-    for wrong in right * 0.96, one_row_lost:
-        assert "times the norm allowed" in strict.faults(**{name: wrong})[0]
+FUSED = {"cpu": ("cpu", SDPBackend.FLASH_ATTENTION)} | {
+    kernel.name: pytest.param("cuda", kernel, marks=pytest.mark.gpu)
+    for kernel in (
+        SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION,
+    )
+}  # fmt: skip
+# Queries, keys, head dimension, and whether it is causal.
+SHAPES = [
+    (1, 32, 64, False), (1, 4096, 128, False), (2, 256, 64, False), (31, 64, 16, False),
+    (16, 16, 64, True), (512, 32, 64, False), (1024, 1024, 128, True),
+]  # fmt: skip
 
 
-@pytest.mark.parametrize("dtype", DTYPES[:2])
-@pytest.mark.parametrize("seed", range(10))
-def test_right_kernels_pass_the_second_test(dtype, seed):
-    draw = random.Random(seed)
-    n_q, n_k = (draw.choice([1, 2, 31, 32, draw.randint(33, 300)]) for _ in range(2))
-    tensors, causal = problem(dtype, n_q, n_k, heads=8), draw.random() < 0.5
-    for attend in naive_attention, flash_attention:
-        found = results(attend, *tensors, causal=causal)
-        assert Reference(*tensors, ordinary=True, causal=causal).faults(**found) == []
+def normal(dtype, n_q, n_k, width, heads=1, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    lengths = n_q, n_k, n_k, n_q
+    return [torch.randn(1, heads, n, width, generator=generator).to(dtype) for n in lengths]
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize(("n_q", "n_k", "width", "causal"), SHAPES)
+def test_any_tile_fails_if_it_is_zeroed_or_5_percent_off(dtype, n_q, n_k, width, causal):
+    tensors = normal(dtype, n_q, n_k, width)
+    reference = Reference(*tensors, causal=causal)
+    right = results(scaled_dot_product_attention, *tensors, is_causal=causal)
+    right["lse"] = reference.exact["lse"].float()
+    assert reference.faults(**right) == []
+    for name, factor in itertools.product(right, (0, 0.95, 1.05)):
+        spoiled = right[name] * factor
+        wrong_rows = reference.errors(name, spoiled) > reference.allowed[name]
+        assert all(tile.any() for tile in wrong_rows.split(16, 2)), (name, factor)
+        last_tile = torch.cat([right[name][:, :, :-16], spoiled[:, :, -16:]], 2)
+        assert reference.faults(**{name: last_tile}), (name, factor)
+
+
+@pytest.mark.parametrize("name", ["o", "dq", "dk", "dv"])
+def test_one_lost_row_is_named_however_large_the_others_are(name):
+    q, k, v, do = normal(torch.bfloat16, 200, 200, 64, heads=2)
+    v[:, 0], do[:, 0] = 1e6 * v[:, 0], 1e6 * do[:, 0]
+    found = results(scaled_dot_product_attention, q, k, v, do, is_causal=True)[name].detach()
+    found[0, 1, 199] = 0
+    (fault,) = Reference(q, k, v, do, causal=True).faults(**{name: found})
+    assert "in row [0, 1, 199]" in fault
+    assert "(1 of 400 rows" in fault
+
+
+def test_huge_scores_excuse_nothing_in_a_row_that_rests_on_one_key():
+    q, k, v, _ = problem(torch.bfloat16)
+    o = naive_attention(q * 1e8, k, v)
+    reference = Reference(q * 1e8, k, v)
+    assert reference.faults(o=o) == []
+    assert (reference.errors("o", 0.95 * o) > reference.allowed["o"]).all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize(("device", "kernel"), FUSED.values(), ids=FUSED)
+def test_torchs_fused_kernels_pass_at_any_shape(device, kernel, dtype):
+    draw = random.Random(0)
+    for seed in range(12):
+        n_q, n_k = (draw.choice([2, 3, 17, 64, draw.randint(33, 400)]) for _ in range(2))
+        n_q, causal = draw.choice([(1, False), (n_q, False), (n_k, True)])
+        if device == "cuda" and seed < 2:
+            n_q = n_k = 4096
+        tensors = normal(dtype, n_q, n_k, draw.choice([16, 64, 128]), heads=4, seed=seed)
+        tensors = [x.to(device) for x in tensors]
+        with sdpa_kernel(kernel):
+            found = results(scaled_dot_product_attention, *tensors, is_causal=causal)
+        assert Reference(*tensors, causal=causal).faults(**found) == [], (n_q, n_k, causal)
 
 
 def test_a_long_problem_is_solved_in_strips():
