@@ -18,8 +18,8 @@ def locate(block, heads, steps, block_q: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=("heads", "steps", "n_q", "LSE", "DLSE"))
-def before_kernel(O, DO, LSE, DLSE, STATS, SUMS, heads, steps, n_q, block_q: tl.constexpr):
-    """Leave the tile's `lse` in base 2 and its `delta` in STATS, and clear its sums."""
+def before_kernel(O, DO, LSE, DLSE, STATS, LARGEST, SUMS, heads, steps, n_q, block_q: tl.constexpr):
+    """Clear the tile's sums, and leave its `delta`, its `lse` in base 2 and its `lse` in STATS."""
     block = tl.program_id(0)
     batch, head, i = locate(block, heads, steps, block_q)
     o, do = O.load([batch, head, i, 0]), DO.load([batch, head, i, 0])
@@ -29,16 +29,14 @@ def before_kernel(O, DO, LSE, DLSE, STATS, SUMS, heads, steps, n_q, block_q: tl.
     if DLSE is not None:  # the gradient of lse with respect to the scores is p
         delta -= tl.load(DLSE + at, mask=rows < n_q, other=0.0)
     lse = tl.load(LSE + at, mask=rows < n_q, other=float("-inf"))
-    base = lse * LOG2_E
-    # From 2**23 on, a rounding error in an exponent is 1 or more, and grows until exp2 overflows.
-    # Raising `base` by a few such errors is cheaper than a clamp on every score. Such a row stays
-    # finite, and gives up most of a gradient that float32 could no longer get right.
-    base += tl.where(tl.abs(base) < 2.0**23, 0.0, tl.abs(base) * 2.0**-21)
     # +inf gives p = 0 to a row that saw no key, and to the padding, with no mask in any loop.
     blind = lse == float("-inf")
-    stats = STATS + block.to(tl.int64) * 2 * block_q + tl.arange(0, block_q)
-    tl.store(stats, tl.where(blind, float("inf"), base))
-    tl.store(stats + block_q, tl.where(blind, 0.0, delta))
+    tl.store(LARGEST + block, tl.max(tl.where(blind, 0.0, tl.abs(lse))) * LOG2_E)
+    lse = tl.where(blind, float("inf"), lse)
+    stats = STATS + block.to(tl.int64) * 3 * block_q + tl.arange(0, block_q)
+    tl.store(stats, tl.where(blind, 0.0, delta))
+    tl.store(stats + block_q, lse * LOG2_E)
+    tl.store(stats + 2 * block_q, lse)
     tl.store(SUMS + block.to(tl.int64) * SUMS_PER_TILE + tl.arange(0, SUMS_PER_TILE), 0.0)
 
 

@@ -11,6 +11,10 @@ dQ needs the `ds` of both warp groups. If each waits for the other's at every st
 one, and the tensor cores idle while both take exponentials. So at width 128 they are `lagging`:
 each step makes the dQ of the step before, and the two drift apart. At width 64 a step takes twice
 the queries, and there are no registers to spare for that.
+
+A weight's exponent is one fused instruction, `s * unit - lse` in base 2, whose two sides were
+rounded differently. With scores in the millions that is off by 1 or more. So if any row's `lse` is
+huge, the whole call takes a slower loop, which rounds each score as the forward pass rounded `m`.
 """
 
 from triton.experimental import gluon
@@ -31,6 +35,7 @@ from flashlab.kernels.hopper.layouts import (
 )
 from flashlab.kernels.hopper.ring import Ring, buffers, matrix, ring_of, send
 from flashlab.kernels.hopper.schedule import Schedule
+from flashlab.kernels.hopper.softmax import HUGE
 
 LOG2_E = gl.constexpr(1.4426950408889634)
 
@@ -44,6 +49,7 @@ class Problem:
     n_k: gl.tensor
     diagonal: gl.tensor  # query i sees the keys up to i + diagonal
     scale: gl.tensor
+    huge: gl.tensor  # 1 if any row's lse is, and otherwise 0
     block_q: gl.constexpr
     lagging: gl.constexpr
 
@@ -79,7 +85,7 @@ class Shared:
     v: Ring  # beside k
     q: Ring
     do: Ring  # beside q, as are the next two
-    base: Ring  # lse in base 2
+    base: Ring  # lse: in base 2, unless it is huge
     delta: Ring
     ds: Ring  # from both warp groups, to both
     out: gl.shared_memory_descriptor  # a buffer for each warp group
@@ -97,11 +103,11 @@ def loader(problem, shared, Q, K, V, DO, STATS):
             shared.v.fetch(done, V, [batch, owner // problem.copies, j, 0])
             for head in range(owner * problem.group, (owner + 1) * problem.group):
                 for t in range(first, problem.steps):
-                    stats = problem.block(batch, head, t) * 2 * block_q
+                    stats = problem.block(batch, head, t) * 3 * block_q
                     shared.q.fetch(n, Q, [batch, head, t * block_q, 0])
                     shared.do.fetch(n, DO, [batch, head, t * block_q, 0])
-                    shared.base.fetch(n, STATS, [stats])
-                    shared.delta.fetch(n, STATS, [stats + block_q])
+                    shared.base.fetch(n, STATS, [stats + (1 + problem.huge) * block_q])
+                    shared.delta.fetch(n, STATS, [stats])
                     n += 1
             done += 1
 
@@ -130,7 +136,10 @@ def share_ds(shared, ds, n, g: gl.constexpr):
 
 
 @gluon.jit
-def step(problem, shared, SUMS, block, dk, dv, n, i, j, g: gl.constexpr, edge: gl.constexpr):
+def step(
+    problem, shared, SUMS, block, dk, dv, n, i, j,
+    g: gl.constexpr, edge: gl.constexpr, careful: gl.constexpr,
+):  # fmt: skip
     """The queries from `i` against this warp group's keys. `block` is where this step's dQ goes."""
     # Left alone, the compiler keeps 24 addresses within k and v all through the loop, and spills.
     slot = afresh(0)  # their ring has only the one
@@ -141,7 +150,11 @@ def step(problem, shared, SUMS, block, dk, dv, n, i, j, g: gl.constexpr, edge: g
     s_soon = product(k.slice(64 * g, 64), q.permute((1, 0)))
     dp_soon = product(v.slice(64 * g, 64), do.permute((1, 0)))
     base = shared.base.tile(n).load(across)[None, :]
-    p = gl.exp2(mma_wait(1, deps=[s_soon]) * (problem.scale * LOG2_E) - base)
+    s = mma_wait(1, deps=[s_soon])
+    if careful:  # adding 0 keeps the product from being fused with the subtraction
+        p = gl.exp2(gl.minimum(gl.fma(s, problem.scale, 0.0) - base, 0.0) * LOG2_E)
+    else:
+        p = gl.exp2(s * (problem.scale * LOG2_E) - base)
     if edge:
         p = problem.hide(p, i, j)
     if problem.lagging:
@@ -170,22 +183,30 @@ def step(problem, shared, SUMS, block, dk, dv, n, i, j, g: gl.constexpr, edge: g
 @gluon.jit
 def computer(problem, shared, SUMS, DK, DV, g: gl.constexpr):
     """Warp group `g`: four warps, which the tensor cores treat as one."""
+    if problem.huge:
+        all_tiles(problem, shared, SUMS, DK, DV, g, True)
+    else:
+        all_tiles(problem, shared, SUMS, DK, DV, g, False)
+
+
+@gluon.jit
+def all_tiles(problem, shared, SUMS, DK, DV, g: gl.constexpr, careful: gl.constexpr):
     width: gl.constexpr = DK.block_type.shape[3]
     n, done = 0, 0
     for r in range(problem.schedule.rounds()):
         batch, owner, j, first = problem.tile(r)
         if j >= 0:
             j += 64 * g
-            whole = problem.first_whole(j, first)
+            whole = problem.steps if careful else problem.first_whole(j, first)
             dk, dv = accumulator(64, width), accumulator(64, width)
             k, before = shared.k.wait(done), gl.to_tensor(-1)
             for head in range(owner * problem.group, (owner + 1) * problem.group):
-                for part in gl.static_range(2):  # unrolled: a loop with the mask, and one without
+                for part in gl.static_range(2 - careful):  # a loop with the mask, and one without
                     for t in range(whole if part else first, problem.steps if part else whole):
                         block = problem.block(batch, head, t)
                         dk, dv = step(
                             problem, shared, SUMS, before if problem.lagging else block, dk, dv,
-                            n, t * problem.block_q, j, g, part == 0,
+                            n, t * problem.block_q, j, g, part == 0, careful,
                         )  # fmt: skip
                         n, before = n + 1, block
             if problem.lagging:
@@ -198,18 +219,27 @@ def computer(problem, shared, SUMS, DK, DV, g: gl.constexpr):
     tma.store_wait(0)  # shared memory must outlive the last copy
 
 
-SIZES = "jobs", "heads", "tiles", "paired", "group", "copies", "steps", "n_k", "diagonal"
+@gluon.jit
+def any_huge(LARGEST, blocks):
+    places = gl.arange(0, 4096, gl.BlockedLayout([1], [32], [4], [0]))
+    found = gl.zeros_like(places)
+    for start in range(0, blocks, 4096):
+        found |= gl.load(LARGEST + gl.minimum(start + places, blocks - 1)) >= HUGE
+    return gl.max(found)
+
+
+SIZES = "jobs", "heads", "tiles", "paired", "group", "copies", "steps", "blocks", "n_k", "diagonal"
 
 
 @gluon.jit(do_not_specialize=SIZES)
 def backward_kernel(
-    Q, K, V, DO, STATS, SUMS, DK, DV, scale,
-    jobs, heads, tiles, paired, group, copies, steps, n_k, diagonal,
+    Q, K, V, DO, STATS, LARGEST, SUMS, DK, DV, scale,
+    jobs, heads, tiles, paired, group, copies, steps, blocks, n_k, diagonal,
 ):  # fmt: skip
     block_q: gl.constexpr = Q.block_type.shape[2]
     lagging: gl.constexpr = block_q == 64
-    schedule = Schedule(jobs, heads, tiles, paired)
-    problem = Problem(schedule, group, copies, steps, n_k, diagonal, scale, block_q, lagging)
+    schedule, huge = Schedule(jobs, heads, tiles, paired), any_huge(LARGEST, blocks)
+    problem = Problem(schedule, group, copies, steps, n_k, diagonal, scale, huge, block_q, lagging)
     k = ring_of(buffers(K, 1), writers=2, readers=2)
     q = ring_of(buffers(Q, 2), writers=4, readers=2)
     swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)

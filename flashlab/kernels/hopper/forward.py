@@ -6,12 +6,12 @@ and values, which the loader keeps a few steps ahead of them, even across the en
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma as mma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as mma_wait
 
 from flashlab.kernels.hopper import doubts, softmax
-from flashlab.kernels.hopper.compat import await_copies_out, record
+from flashlab.kernels.hopper.compat import afresh, await_copies_out, record, sync_warps
 from flashlab.kernels.hopper.layouts import (
     accumulator,
     left_of,
@@ -30,6 +30,7 @@ class Problem:
     n_q: gl.tensor
     n_k: gl.tensor
     diagonal: gl.tensor  # query i sees the keys up to i + diagonal
+    scale: gl.tensor
     unit: gl.tensor
     plan: gl.constexpr
 
@@ -70,6 +71,26 @@ class Shared:
     o: gl.shared_memory_descriptor  # a buffer for each warp group
     turns: gl.shared_memory_descriptor  # a barrier for each: its turn at the tensor cores
     board: Ring
+    ones: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def ones_for(plan: gl.constexpr, dtype: gl.constexpr):
+    """Eight more columns for a tile of values, transposed. Each sums an eighth of every weight."""
+    swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
+    ones = gl.allocate_shared_memory(dtype, [1, 8, plan.block_k], swizzled)
+    if plan.hopeful and plan.ones:
+        spread: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
+        ones.index(0).store(gl.full([8, plan.block_k], 1 / 8, dtype, spread))
+        fence_async_shared()
+        sync_warps()
+    return ones
+
+
+@gluon.jit
+def sum_by_product(shared, left, used):
+    """Start adding the rounded weights `left` to `used`."""
+    return mma(left, shared.ones.index(afresh(0)).permute((1, 0)), used, is_async=True)
 
 
 @gluon.jit
@@ -103,28 +124,36 @@ def step(
     Neither product needs the other, so the second can run during the softmax.
     """
     plan: gl.constexpr = problem.plan
-    acc, p, alpha, m, l = state
+    by_product: gl.constexpr = form == softmax.HOPEFUL and plan.ones
+    acc, p, alpha, m, l, used = state
     k, left = shared.k.wait(n + t), operand(p, q.dtype, acc)
     if plan.turns:
         mbarrier.wait(shared.turns.index(g), (turn + t) & 1)
     # Start S, and O for the tile before. The last step waited for its values.
     s_soon = product(q, k.permute((1, 0)))
     acc_soon = mma(left, shared.v.tile(n + t - 1), softmax.rescale(acc, alpha, form), is_async=True)
+    if by_product:
+        used_soon = sum_by_product(shared, left, used)
     if plan.turns:
         arrive(shared.turns.index((g + 1) % plan.groups))
 
-    s = mma_wait(1 if plan.overlap else 0, deps=[s_soon])  # O may still be running
+    s = mma_wait(1 + by_product if plan.overlap else 0, deps=[s_soon])  # O may still be running
     shared.k.release(n + t)
     if edge:
         s = problem.hide(s, i, t * plan.block_k)
     p, alpha, m, l = softmax.absorb(s, alpha, m, l, problem.unit, form)  # P
+    if form == softmax.HOPEFUL and not by_product:
+        p, sums = softmax.rounded(p, q.dtype)
+        used += sums
 
     # For the next step. It stands here because the assembler moves nothing past it.
     # Otherwise the wait below is lifted above the softmax, which undoes the overlap.
     shared.v.wait(n + t)
     acc, left, p = mma_wait(0, deps=[acc_soon, left, p])
+    if by_product:
+        used = mma_wait(0, deps=[used_soon])
     shared.v.release(n + t - 1)
-    return acc, p, alpha, m, l
+    return acc, p, alpha, m, l, used
 
 
 @gluon.jit
@@ -136,7 +165,12 @@ def attend(problem, shared, q, i, n, steps, turn, g: gl.constexpr, form: gl.cons
     if whole == 0:
         s = problem.hide(s, i, 0)
     p, alpha, m, l = softmax.start(s, problem.unit, form)
-    state = accumulator(64, q.shape[1]), p, alpha, m, l
+    by_product: gl.constexpr = form == softmax.HOPEFUL and problem.plan.ones
+    if form == softmax.HOPEFUL and not by_product:
+        p, used = softmax.rounded(p, q.dtype)
+    else:
+        used = accumulator(64, 8)
+    state = accumulator(64, q.shape[1]), p, alpha, m, l, used
     shared.v.wait(n)
 
     if form == softmax.CAREFUL:  # seldom run, so it makes do with one loop, and compiles sooner
@@ -148,13 +182,15 @@ def attend(problem, shared, q, i, n, steps, turn, g: gl.constexpr, form: gl.cons
     for t in range(whole, steps):
         state = step(problem, shared, q, state, i, n, t, turn, g, True, form)
 
-    acc, p, alpha, m, l = state
+    acc, p, alpha, m, l, used = state
     left, last = operand(p, q.dtype, acc), n + steps - 1
     acc_soon = mma(left, shared.v.tile(last), softmax.rescale(acc, alpha, form), is_async=True)
+    if by_product:
+        used = mma_wait(0, deps=[sum_by_product(shared, left, used)])
     acc, left = mma_wait(0, deps=[acc_soon, left])
     shared.v.release(last)
     blind = problem.keys_seen(i + row_numbers(s)) == 0
-    return softmax.finish(acc, m, l, blind, problem.unit, form)
+    return softmax.finish(acc, m, l, used, blind, problem.scale, form)
 
 
 @gluon.jit
@@ -200,10 +236,11 @@ def computer(problem, shared, O, LSE, g: gl.constexpr):
     do_not_specialize=("jobs", "heads", "tiles", "paired", "group", "n_q", "n_k", "diagonal")
 )
 def forward_kernel(
-    Q, K, V, O, LSE, unit, jobs, heads, tiles, paired, group, n_q, n_k, diagonal,
+    Q, K, V, O, LSE, scale, jobs, heads, tiles, paired, group, n_q, n_k, diagonal,
     plan: gl.constexpr,
 ):  # fmt: skip
-    problem = Problem(Schedule(jobs, heads, tiles, paired), group, n_q, n_k, diagonal, unit, plan)
+    schedule, unit = Schedule(jobs, heads, tiles, paired), scale * (1 / softmax.LN_2)
+    problem = Problem(schedule, group, n_q, n_k, diagonal, scale, unit, plan)
     shared = Shared(
         ring_of(buffers(Q, 2 * plan.groups), writers=1, readers=1),
         ring_of(buffers(K, plan.stages), writers=1, readers=plan.groups),
@@ -211,6 +248,7 @@ def forward_kernel(
         buffers(O, plan.groups),
         barriers(plan.groups, 1),
         doubts.noticeboard(plan.groups),
+        ones_for(plan, Q.dtype),
     )
     # Each role after the first says how many warps it takes, and how many registers for a thread.
     if plan.groups == 2:

@@ -1,7 +1,5 @@
 """What the host does for each pass: allocate, describe the tensors, and launch."""
 
-import math
-
 import torch
 from torch import Tensor
 from triton.experimental.gluon import language as gl
@@ -40,9 +38,9 @@ def forward(
     width, multiprocessors = _tile_width(q, v), runtime.target(q.get_device()).multiprocessors
     causal = options.right is not None
     plan = plan or plans.choose(width, q.dtype, batch * heads, n_q, causal, multiprocessors)
-    unit = options.scale * math.log2(math.e)
-    if unit < 1e-40:  # the largest product has to be the largest score, and -inf * 0 is NaN
-        q, unit = (-q, -unit) if unit < -1e-40 else (q * 0, 1.0)
+    scale = options.scale
+    if scale < 1e-40:  # the largest product has to be the largest score, and -inf * 0 is NaN
+        q, scale = (-q, -scale) if scale < -1e-40 else (q * 0, 1.0)
     o = memory.writable(q, width_v, options)
     lse = q.new_empty((batch, heads, n_q), dtype=torch.float32)
     tiles = -(-n_q // plan.block_q)
@@ -53,7 +51,7 @@ def forward(
         forward_kernel, min(jobs, multiprocessors) if plan.persistent else jobs, q,
         Tiles(plan.block_q, plan.block_k, 4, 1), (plan, width),
         _Descriptor(memory.readable(q), *queries), _Descriptor(memory.readable(k), *keys),
-        _Descriptor(memory.readable(v), *keys), _Descriptor(o, *queries), lse, unit,
+        _Descriptor(memory.readable(v), *keys), _Descriptor(o, *queries), lse, float(scale),
         jobs, heads, tiles, paired, heads // key_heads, n_q, n_k, _diagonal(options, n_q, n_k),
         plan, maxnreg=_registers(plan.groups),
     )  # fmt: skip
@@ -79,12 +77,12 @@ def backward(
     blocks, shape = batch * heads * steps, Tiles(block_q, 128, 4, 1)
     queries, keys, own_keys = ((1, 1, rows, width) for rows in (block_q, 128, 64))
 
-    stats = saved.lse.new_empty(blocks * 2 * block_q)
+    stats, largest = saved.lse.new_empty(blocks * 3 * block_q), saved.lse.new_empty(blocks)
     sums = saved.lse.new_empty(blocks * SUMS_PER_TILE.value)
     launch(
         before_kernel, blocks, q, shape, width,
         memory.describe(o, block_q, None, width), memory.describe(do, block_q, None, width),
-        saved.lse.contiguous(), dlse if dlse is None else dlse.contiguous(), stats, sums,
+        saved.lse.contiguous(), dlse if dlse is None else dlse.contiguous(), stats, largest, sums,
         heads, steps, n_q, block_q,
     )  # fmt: skip
     causal = options.right is not None
@@ -97,9 +95,9 @@ def backward(
     launch(
         backward_kernel, min(jobs, multiprocessors), q, shape, width,
         _Descriptor(q, *queries), _Descriptor(k, *keys), _Descriptor(v, *keys),
-        _Descriptor(do, *queries), _Descriptor(stats, block_q), sums,
+        _Descriptor(do, *queries), _Descriptor(stats, block_q), largest, sums,
         _Descriptor(dk, *own_keys), _Descriptor(dv, *own_keys), options.scale,
-        jobs, owners, tiles, paired, heads // owners, copies, steps, n_k,
+        jobs, owners, tiles, paired, heads // owners, copies, steps, blocks, n_k,
         _diagonal(options, n_q, n_k), maxnreg=_registers(2),
     )  # fmt: skip
     dq = memory.writable(q, width_q, options)

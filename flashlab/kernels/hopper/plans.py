@@ -12,6 +12,7 @@ class ForwardPlan:
     stages: int = 2  # slots in the rings of keys and of values
     persistent: bool = True  # one program for each multiprocessor, and not for each tile
     hopeful: bool = True  # see softmax.py
+    ones: bool = False  # if hopeful, the tensor cores sum the rounded weights; see softmax.py
     overlap: bool = True  # a warp group does its softmax while its last product runs
     turns: bool = True  # the warp groups take the tensor cores in a fixed order
 
@@ -20,11 +21,12 @@ class ForwardPlan:
         return 64 * self.groups
 
 
-# Turns were measured to cost time at width 64, where the tensor cores are not what is scarce.
-TWO_GROUPS = {64: ForwardPlan(stages=4, turns=False), 128: ForwardPlan()}
+# At width 64 the tensor cores are not what is scarce. Turns were measured to cost time there, and a
+# product with ones to save it.
+TWO_GROUPS = {64: ForwardPlan(stages=4, ones=True, turns=False), 128: ForwardPlan()}
 # At width 64 the exponentials take as long as the products, and two warp groups cannot keep both
 # units busy. Four can, with smaller tiles to fit their registers, and need no arranging.
-FOUR_GROUPS = ForwardPlan(groups=4, block_k=64, stages=8, overlap=False, turns=False)
+FOUR_GROUPS = ForwardPlan(groups=4, block_k=64, stages=8, ones=True, overlap=False, turns=False)
 
 
 def choose(

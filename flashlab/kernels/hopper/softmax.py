@@ -4,13 +4,18 @@ The maximum `m` cancels out of the result. It is there only to keep the exponent
 at these speeds the instructions spent on it count. So there are three forms:
 
     HOPEFUL   `m` is the first tile's maximum, and stays. Nothing is ever rescaled. Weights may be
-              far above 1, which bfloat16 can hold and float16 cannot. The price: a row's largest
-              weight is no longer exactly 1, so it is rounded like the rest.
+              far above 1, which bfloat16 can hold and float16 cannot.
     RUNNING   `m` is the running maximum, as in every lesson.
     CAREFUL   the same, but `m` is subtracted before scaling. That takes two instructions where the
               others take one, and makes the largest exponent exactly 0 however large the scores.
 
-The first two can leave the range of a float. `in_range` says afterwards whether they did.
+The first two can leave the range of a float, and lose accuracy once `m` is `HUGE`. `in_range` says
+afterwards whether a row is clear of both.
+
+Weights are rounded for their product with the values. With a running maximum the largest is 1, and
+rounds to itself. Under HOPEFUL it does not, and a row that rests on one key would be off by that
+whole rounding. So HOPEFUL divides by `used`, the sum of the weights as they were rounded, which
+cancels it. `lse` still comes from `l`.
 """
 
 from triton.experimental import gluon
@@ -21,6 +26,8 @@ from flashlab.kernels.hopper.layouts import by_row, thread_sums
 HOPEFUL, RUNNING, CAREFUL = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 BLIND = gl.constexpr(-3e38)  # `m` for a row that has seen no key: -inf - -inf would be NaN
 LN_2 = gl.constexpr(0.6931471805599453)
+# From here on, float32's rounding of an exponent is about as large as float16's of a weight.
+HUGE = gl.constexpr(2048.0)
 
 
 @gluon.jit
@@ -53,16 +60,27 @@ def absorb(s, alpha, m, l, unit, form: gl.constexpr):
 
 
 @gluon.jit
+def rounded(p, dtype: gl.constexpr):
+    """`p` in bfloat16, and each thread's share of each row's sum of that."""
+    p = p.to(dtype)
+    # Two weights share a register, and each is the upper half of a float32.
+    unpack: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+    return p, thread_sums(gl.inline_asm_elementwise(unpack, "=r,=r,r", [p], gl.float32, True, 2))
+
+
+@gluon.jit
 def rescale(acc, alpha, form: gl.constexpr):
     return acc if form == HOPEFUL else acc * by_row(alpha, acc)
 
 
 @gluon.jit
-def finish(acc, m, l, blind, unit, form: gl.constexpr):
+def finish(acc, m, l, used, blind, scale, form: gl.constexpr):
     """`(o, lse, in_range)`. A row that saw no key has `l` 0, and gets `o` 0 and `lse` -inf."""
     l = gl.convert_layout(gl.sum(l, 1), m.type.layout)
     size = l + gl.convert_layout(gl.sum(gl.abs(acc), 1), m.type.layout)
     # The key that set `m` weighs 1, unless rounding went badly wrong. NaN fails both tests.
-    in_range = (size < 1e36) & ((l > 0.5) | blind)
-    lse = ((m * unit if form == CAREFUL else m) + gl.log2(l)) * LN_2
+    in_range = (size < 1e36) & ((l > 0.5) & (gl.abs(m) < HUGE) | blind)
+    lse = m * (scale if form == CAREFUL else LN_2) + gl.log2(l) * LN_2
+    if form == HOPEFUL:
+        l = gl.convert_layout(gl.sum(used, 1), m.type.layout)
     return acc * by_row(1 / gl.where(l == 0, 1.0, l), acc), lse, in_range
