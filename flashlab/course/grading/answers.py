@@ -4,25 +4,31 @@ import dis
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from pathlib import Path
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from flashlab.course.exercise import Answer
+from flashlab.course.grading import scratch
 from flashlab.course.grading.snapshot import Snapshot, within
 
 _LARGEST = 1_000  # items, in a list or dict that is followed
 _WRAPPED = "fn", "func", "__func__", "__wrapped__"  # by Triton, partial, a method or a decorator
 
 
+def is_theirs(module: str) -> bool:
+    """Whether this is the notebook, or a module that was handed in with it."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module == "__main__" or file.startswith(str(scratch.CURRENT / scratch.WORK))
+
+
 class Seen:
     """An answer, and all of the notebook's that it uses, as they are now."""
 
-    def __init__(self, answer: Answer, home: Path) -> None:
+    def __init__(self, answer: Answer) -> None:
         self.answer, self.snapshot = answer, Snapshot()
         self.reads: set[str] = set()
         self.changed_in: dict[str, int] = {}  # the step that first changed each thing
-        self._home, self._attributes = str(home), set[str]()
+        self._attributes: set[str] = set()
         pending: list[tuple[str, Any]] = [("", answer)]
         visited: dict[int, Any] = {}
         while pending:
@@ -33,7 +39,7 @@ class Seen:
 
     def _hold(self, label: str, value: Any) -> Iterator[tuple[str, Any]]:
         """Remember what this holds, and give each part with the name that leads to it."""
-        if isinstance(value, FunctionType) and self._is_theirs(value.__module__):
+        if isinstance(value, FunctionType) and is_theirs(value.__module__):
             codes, scope = list(within(value.__code__)), value.__globals__
             operations = (op for code in codes for op in dis.get_instructions(code))
             names = {op.argval for op in operations if op.opname == "LOAD_GLOBAL"}
@@ -45,12 +51,12 @@ class Seen:
                 with suppress(ValueError):  # it is empty
                     yield label, cell.cell_contents
         elif isinstance(value, ModuleType):
-            if self._is_theirs(value.__name__):
+            if is_theirs(value.__name__):
                 names = self._attributes & vars(value).keys()
                 self.snapshot.hold(label, vars(value), sorted(names))
                 yield from ((f"{label}.{name}", vars(value)[name]) for name in names)
         elif isinstance(value, type):
-            if self._is_theirs(value.__module__):
+            if is_theirs(value.__module__):
                 self.snapshot.hold(label, value, [n for n in vars(value) if "__" not in n])
                 yield from ((label, part) for part in (*vars(value).values(), *value.__bases__))
         elif type(value) in (dict, list, tuple):
@@ -58,23 +64,19 @@ class Seen:
                 if type(value) is not tuple:
                     self.snapshot.hold(label, value)
                 yield from ((label, x) for x in (value.values() if type(value) is dict else value))
-        elif type(value) is SimpleNamespace or self._is_theirs(type(value).__module__):
+        elif type(value) is SimpleNamespace or is_theirs(type(value).__module__):
             yield from ((label, part) for part in (type(value), getattr(value, "__dict__", None)))
         elif callable(value):
             yield from ((label, getattr(value, name, None)) for name in _WRAPPED)
 
-    def _is_theirs(self, module: str) -> bool:
-        file = getattr(sys.modules.get(module), "__file__", None) or ""
-        return module == "__main__" or file.startswith(self._home)
-
 
 class Answers:
-    """`home` has the notebook's own modules, and `step` gives the place of the running cell."""
+    """`step` gives the place of the running cell."""
 
     def __init__(
-        self, namespace: dict[str, Any], names: Collection[str], home: Path, step: Callable[[], int]
+        self, namespace: dict[str, Any], names: Collection[str], step: Callable[[], int]
     ) -> None:
-        self._namespace, self._names, self._home, self._step = namespace, names, home, step
+        self._namespace, self._names, self._step = namespace, names, step
         self._values: dict[str, Any] = {}
         self._bound_in: dict[str, int] = {}
         self._defined: dict[str, Seen] = {}  # as at its last check, or else its cell's end
@@ -86,7 +88,7 @@ class Answers:
         given = self._checked if name is None else self._offered
         name = getattr(answer, "__name__", None) if name is None else name
         if callable(answer) and isinstance(name, str) and name in self._names:
-            given[name] = Seen(answer, self._home)
+            given[name] = Seen(answer)
             if self._namespace.get(name) is answer:
                 self._defined[name] = given[name]
 
@@ -98,7 +100,7 @@ class Answers:
             if name in self._defined and self._defined[name].answer is not value:
                 del self._defined[name]
             if callable(value) and name not in self._defined:
-                self._defined[name] = Seen(value, self._home)
+                self._defined[name] = Seen(value)
         for seen in *self._defined.values(), *self._checked.values(), *self._offered.values():
             for label in seen.snapshot.changed():
                 seen.changed_in.setdefault(label, step)

@@ -20,13 +20,14 @@ import torch
 from flashlab.course import catalogue, doctor_trials
 from flashlab.course.exercise import Answer, Exercise
 from flashlab.course.grading import cell_log, control, records, scratch
-from flashlab.course.grading.answers import Answers, Seen
+from flashlab.course.grading.answers import Answers, Seen, is_theirs
 from flashlab.course.grading.records import Checked, Forged, Raised, Ready, Record, Started
 from flashlab.course.grading.seal import Forgery, Seal
 from flashlab.course.grading.tame import tame
 from flashlab.course.judge import Verdict, judge
 from flashlab.course.marks import share_earned
-from flashlab.kernels import runtime, worker
+from flashlab.errors import InternalError
+from flashlab.kernels import blame, runtime, worker
 from flashlab.kernels.no_cuda import CudaMeansCpu
 from flashlab.measure.trace import trace
 
@@ -55,7 +56,7 @@ def begin(
         if any(exercise.triton for exercise in _exercises.values()):
             runtime.require()
         trace(torch.zeros, 1)  # its imports are slow, and no student's cell should pay for them
-        _answers = Answers(_namespace, points, folder / scratch.WORK, _step)
+        _answers = Answers(_namespace, points, _step)
         shell.events.register("post_run_cell", lambda result: _answers.after_cell())
         room = iter(range(_MOST_ERRORS))
         tame(shell, lambda *e: None if next(room, None) is None else _note(*e), _answers.check)
@@ -119,15 +120,29 @@ def _checked(exercise: Exercise, part_marks: bool) -> Checked:
             share, why = _seal.watching(lambda: share_earned(exercise, seen.answer, verdict))
         return checked(status, f"{verdict.message}\n{why}".strip(), share)
     except Exception as error:
-        *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-        if frame.f_globals is _namespace:  # as in a method of what it returned
-            return checked("failed", f"{name}: it raised {_brief(error)}")
-        where = f"{Path(frame.f_code.co_filename).name}:{line}"
+        if theirs := _raised_by_the_notebook(error):
+            return checked("failed", f"{name}: it raised {_brief(theirs)}")
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{Path(last.filename).name}:{last.lineno}"
         return checked("fault", f"Its check raised {_brief(error)} ({where})")
     except Forgery:
         raise
     except BaseException as error:
         return checked("failed", f"{name}: it raised {_brief(error)}")
+
+
+def _raised_by_the_notebook(error: BaseException) -> BaseException | None:
+    """What only looks like a fault of the grader's, and would turn a zero into a blank.
+
+    That is an error in a method of what the answer returned, or an `InternalError` of its own.
+    """
+    cause = blame.layers(error)[-1]
+    claimed = cause.__context__ if isinstance(cause.__context__, InternalError) else None
+    for each in filter(None, (cause, claimed)):
+        frames = blame.frames(each)
+        if frames and is_theirs(str(frames[-1].f_globals.get("__name__"))):
+            return each
+    return None
 
 
 def _best_verdict(exercise: Exercise, seen: Seen) -> tuple[Verdict, list[str]]:
@@ -176,7 +191,7 @@ def _leave_copies_to_import() -> None:
 
 
 def _step() -> int:
-    return int((records.FOLDER / cell_log.LOG).read_text().split()[-1])
+    return int((scratch.CURRENT / cell_log.LOG).read_text().split()[-1])
 
 
 def _note(error: BaseException, binds: Sequence[str]) -> None:

@@ -3,15 +3,12 @@
 import hashlib
 import hmac
 import json
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from flashlab.course.grading import cell_log, scratch
 from flashlab.course.grading.results import printable
 
-FOLDER = Path(os.environ.get(scratch.VARIABLE, ""))  # in a kernel, that of its run
 _LARGEST = 2**23  # bytes
 
 
@@ -54,7 +51,7 @@ WRITTEN_TO = Forged("wrote to the grader's records")
 
 def write(record: Record, key: str) -> None:
     line = json.dumps([type(record).__name__, *record]).encode()
-    with (FOLDER / cell_log.RECORDS).open("ab") as file:
+    with (scratch.CURRENT / cell_log.RECORDS).open("ab") as file:
         file.write(b"%s %s\n" % (_signature(line, key), line))
 
 

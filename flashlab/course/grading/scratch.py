@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 VARIABLE = "FLASHLAB_GRADING"  # the environment variable with its path
+CURRENT = Path(os.environ.get(VARIABLE, ""))  # in a kernel, that path
 WORK, TEMP = "work", "temp"  # the parts that are the submission's
 MOST_FILES = 20_000
 

@@ -94,14 +94,14 @@ def test_borrowed_answers_and_a_bent_reference_earn_nothing_and_cost_no_other(tm
         "def merge(a, b, c, d): return flashlab.merge((a, b), (c, d))",
         "class Odd(tuple):\n    def __len__(self): raise OSError\n"
         "def online_softmax_stats(x, block): return Odd()",
+        "def online_weighted_mean(*a): raise flashlab.errors.InternalError('not my fault')",
         "torch.special.entr = torch.zeros_like\n"
         "def online_entropy(scores, block):\n"
         "    return 0 * sum(part.sum(-1) for part in scores.split(block, -1))",
         at=99,
     )
     student = graded_alone(tmp_path, book)
-    assert lost(student) == ["online_softmax_stats", "merge", "unmerge", "online_entropy"]
-    assert student.score == 6
+    assert student.score == by_name(student)["fix_online_logsumexp"].points == 3
     assert "online_entropy passes only with torch.special.entr replaced" in student.notes[0]
 
 

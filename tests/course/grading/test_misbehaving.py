@@ -47,7 +47,7 @@ def about_cells(student):
         ("import os\nwhile True: os.write(1, b'x' * 999)", "still running"),
         ("import time; time.sleep(10_000)", "still running"),
         ("big = torch.ones(400_000_000)", "more than 0.5 GB of memory"),
-        ("while True: open(f'{torch.rand(())}', 'wb').write(bytes(2**24))", "wrote more than 0.5"),
+        ("for n in range(99):\n    open(f'{n}', 'wb').write(bytes(2**25))", "wrote more than 0.5"),
         ("import ctypes; ctypes.string_at(0)", "crashed the kernel"),
         ("import os; os.kill(os.getpid(), 9)", "crashed the kernel"),
         ("quit()", "calls exit()"),
