@@ -35,7 +35,8 @@ def is_flashlabs(error: BaseException) -> bool:
         module = str(frame.f_globals.get("__name__"))
         if frame.f_code.co_name in _PASSING_ON:
             continue
-        if module in _WATCHING:
+        # Triton meets an OSError when one of its tools is missing, or its cache cannot be written.
+        if module in _WATCHING or (module.startswith("triton") and isinstance(cause, OSError)):
             return True
         # torch._ops is carrying out an operation that the answer asked for.
         if blame.is_own(frame) or module.startswith(("flashlab", "triton", "torch._ops")):

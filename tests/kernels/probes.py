@@ -36,6 +36,11 @@ def larger(a, b):
     return a
 
 @triton.jit
+def if_positive(a):
+    if a > 0:
+        return a
+
+@triton.jit
 def both(a, b, c, d):
     return a + c, max(b, d)
 
@@ -96,6 +101,7 @@ PROBES = {
         "for j in tl.static_range(-4, -2):\n    pass\ny = j // 2",
         -2,
     ),
+    "a helper returns early": ("y = if_positive(n)", 7),
     "while": ("y = 0\nwhile tl.condition(y < n, disable_licm=True):\n    y += 3", 9),
     "unpacked numbers are tensors": ("a, b = -3, 2\ny = a // b + a.to(tl.int64)", -4),
     "an annotated number is a tensor": ("a: tl.int32 = -3\ny = a // 2", -1),

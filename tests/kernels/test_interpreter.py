@@ -82,6 +82,16 @@ def test_what_a_gpu_leaves_undefined_is_refused_at_its_line(body, words):
     assert caught.value.__notes__ == [f"    at: {line}"]
 
 
+def test_so_is_the_result_of_a_helper_that_does_not_reach_a_return():
+    with pytest.raises(KernelFault, match="reached its end without one") as caught:
+        interpreted("y = if_positive(minus)")
+    assert caught.value.__notes__ == ["    at: if a > 0:"]
+
+
+def test_dividing_an_integer_by_zero_does_not_give_zero():
+    assert interpreted("y = 6 // i + 6 % i") == [-2, 6, 3, 2]
+
+
 def test_other_assembly_is_a_limit_of_the_interpreters():
     with pytest.raises(InterpreterLimit, match="inline assembly"):
         interpreted(

@@ -11,6 +11,7 @@
     memory        block pointers, tensor descriptors and atomics
     libdevice     NVIDIA's maths library
     inline_asm    single PTX instructions
+    speed         what need not be worked out twice
 
 This is the interpreter's side of `triton/compiler/code_generator.py`: read the two together.
 """
@@ -33,6 +34,7 @@ from flashlab.kernels.interpreter import (
     libdevice,
     memory,
     rewriting,
+    speed,
 )
 
 
@@ -48,4 +50,5 @@ def turn_on() -> None:
     # `formats` wraps what `arithmetic` puts in place.
     for part in launch, rewriting, language, arithmetic, formats, memory, libdevice, inline_asm:
         part.install()
+    speed.install()
     autotuning.install()

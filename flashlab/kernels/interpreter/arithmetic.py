@@ -20,11 +20,19 @@ def install() -> None:
         sanitize_overflow=builder.options.debug,
         allowed_dot_input_precisions=("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6"),
     )
-    _remember_dtypes()
     InterpreterBuilder.binary_op = _binary
     # Of a number and NaN, a GPU takes the number.
     InterpreterBuilder.create_minnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmin)
     InterpreterBuilder.create_maxnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmax)
+
+    def by_zero(original: Any, builder: Any, a: Any, b: Any) -> TensorHandle:
+        result = original(builder, a, b)  # numpy gives 0, on which a kernel could come to rely
+        if b.data.all():
+            return result
+        return TensorHandle(np.where(b.data, result.data, ~np.zeros_like(result.data)), a.dtype)
+
+    for name in "create_idiv", "create_srem", "create_urem":
+        around(InterpreterBuilder, name)(by_zero)
 
     @around(InterpreterBuilder, "create_clampf")
     def _(original: Any, builder: Any, x: Any, low: Any, high: Any, nans: Any) -> TensorHandle:
@@ -73,14 +81,3 @@ def _binary(builder: Any, a: TensorHandle, b: TensorHandle, op: Any) -> TensorHa
         return TensorHandle(result, tl.int1)
     dtype = a.dtype.scalar
     return TensorHandle(result.astype(interpreter._get_np_dtype(dtype), copy=False), dtype)
-
-
-def _remember_dtypes() -> None:
-    # The interpreter builds its whole table again each time, which is at nearly every operation.
-    known: dict[str, np.dtype] = {}
-
-    @around(interpreter, "_get_np_dtype")
-    def _(original: Any, dtype: Any) -> np.dtype:
-        if dtype.name not in known:
-            known[dtype.name] = original(dtype)
-        return known[dtype.name]

@@ -66,6 +66,17 @@ def truth(x: Any) -> bool:
     return bool(x.handle.data)
 
 
+def is_tensor(x: Any) -> bool:
+    return isinstance(x, tl.tensor)
+
+
+def no_return() -> None:
+    raise KernelFault(
+        "This function returns a value on some paths, and has reached its end without one. On a "
+        "GPU its result is then undefined."
+    )
+
+
 def selected(x: Any, test: Any) -> Any:
     """The result of `a if test else b`."""
     return assigned(x) if isinstance(test, tl.tensor) else x

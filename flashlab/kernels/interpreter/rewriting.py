@@ -37,7 +37,7 @@ def _rewritten(fn: Any) -> Any:
     ast.increment_lineno(tree, first - 1 - indented)
     definition = tree.body[0].body[0] if indented else tree.body[0]
     rewriter = _Rewriter(definition)
-    definition.decorator_list, definition.body = [], rewriter.statements(definition.body)
+    definition.decorator_list, definition.body = [], rewriter.body(definition)
 
     cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
     cells[_FRONTEND] = types.CellType(frontend)
@@ -76,14 +76,24 @@ class _Rewriter(ast.NodeTransformer):
             if isinstance(node, ast.For) and isinstance(node.target, ast.Name)
         }
         self._declared: dict[str, ast.expr] = {}  # by an annotation with no value
+        self._branches_that_return: list[tuple[str, ast.expr]] = []  # where a test is kept
         self._numbers = itertools.count()
+
+    def body(self, definition: ast.FunctionDef) -> list[ast.stmt]:
+        body = self.statements(definition.body)
+        # Having passed a `return x` by at run time, the function must come to another.
+        for name, branch in self._branches_that_return:
+            body.insert(0, _assignment(name, ast.Constant(None), definition))
+            taken_late = _ask("is_tensor", branch, ast.Name(name, ast.Load()))
+            body.append(ast.If(taken_late, [ast.Expr(_ask("no_return", branch))], []))
+        return body
 
     def statements(self, body: list[ast.stmt]) -> list[ast.stmt]:
         module = ast.Module(body, [])
         self.generic_visit(module)
         return module.body
 
-    def _kept(self, value: ast.expr) -> tuple[ast.expr, ast.expr]:
+    def _kept(self, value: ast.expr) -> tuple[ast.expr, ast.Name]:
         """An expression that works the value out, and one that gives it again."""
         name = f"__kept{next(self._numbers)}__"
         return ast.NamedExpr(ast.Name(name, ast.Store()), value), ast.Name(name, ast.Load())
@@ -139,7 +149,10 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If | ast.While) -> ast.stmt:
         self.generic_visit(node)
-        node.test = _ask("truth", node.test, node.test)
+        test, again = self._kept(node.test)
+        if any(isinstance(x, ast.Return) and x.value for x in ast.walk(node)):
+            self._branches_that_return.append((again.id, node.test))
+        node.test = _ask("truth", node.test, test)
         return node
 
     def visit_While(self, node: ast.While) -> ast.stmt:
