@@ -10,8 +10,7 @@ from flashlab.algorithms.merge import Partial, merge
 from flashlab.pattern import Pattern
 
 LARGEST = 448.0  # in e4m3, which has 4 bits of exponent, 3 of mantissa and no infinity
-BLOCK = 128  # rows that share a scale, and keys in a tile
-LIFT = 256.0  # a tile's largest weight: near the top of e4m3, to leave room for the small ones
+BLOCK = 128  # keys in a tile, which share a scale if they can
 
 
 def round_to_fp8(x: Tensor) -> Tensor:
@@ -24,7 +23,8 @@ def round_to_fp8(x: Tensor) -> Tensor:
 
 def quantize(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
     """`(x8, scales)`: x in e4m3, and for each `block` rows the scale that brings them back."""
-    largest = torch.stack([rows.abs().amax((-2, -1)) for rows in x.split(block, -2)], -1)
+    by_row = torch.nn.functional.pad(x.abs().amax(-1), (0, -x.shape[-2] % block))
+    largest = by_row.unflatten(-1, (-1, block)).amax(-1)
     tiny = torch.finfo(torch.float32).tiny  # so that a block of zeros is not 0 / 0
     scales = (largest * (1 / LARGEST)).clamp(min=tiny)  # (..., blocks)
     return round_to_fp8(x / _by_row(scales, x, block)), scales
@@ -33,6 +33,26 @@ def quantize(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
 def dequantize(x8: Tensor, scales: Tensor, block: int) -> Tensor:
     """The numbers that `quantize`'s results stand for."""
     return x8 * _by_row(scales, x8, block)
+
+
+def rounded(x: Tensor, block: int) -> Tensor:
+    """What is left of x after `quantize`."""
+    return dequantize(*quantize(x, block), block)
+
+
+def causal_scales(x: Tensor) -> Tensor:
+    """A scale for each row of x, as `(..., n, 1)`, that depends on no later row.
+
+    Each block's first row sets one, with room on both sides. A row that does not fit keeps its own.
+    """
+    own = quantize(x, 1)[1][..., None]
+    shared = 64 * own[..., torch.arange(x.shape[-2], device=x.device) // BLOCK * BLOCK, :]
+    fits = (own <= shared) & (own >= shared / 2048) | (x == 0).all(-1, keepdim=True)
+    return torch.where(fits, shared, own)
+
+
+def _head_scale(x: Tensor) -> Tensor:
+    return _by_row(quantize(x, x.shape[-2])[1], x, x.shape[-2])
 
 
 def _by_row(scales: Tensor, x: Tensor, block: int) -> Tensor:
@@ -56,24 +76,23 @@ def fp8_forward(
     q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, block_scales: bool, rotate: bool
 ) -> Partial:
     """`(o, lse)` from float32 inputs, with both sides of both products rounded to e4m3."""
-
-    def rounded(x: Tensor) -> Tensor:
-        block = BLOCK if block_scales else x.shape[-2]
-        return dequantize(*quantize(x, block), block)
-
     if rotate:  # (q r)(k r)ᵀ = q kᵀ, so the scores are the same until they are rounded
         r = rotation(q.shape[-1]).to(q.device)
         q, k = q @ r, k @ r
-    q, k, v = rounded(q), rounded(k), rounded(v)
+    if block_scales:
+        q, c_k, c_v = rounded(q, 1), causal_scales(k), causal_scales(v)
+    else:
+        q, c_k, c_v = rounded(q, q.shape[-2]), _head_scale(k), _head_scale(v)
+    k, v8 = round_to_fp8(k / c_k) * c_k, round_to_fp8(v / c_v)
     pattern = Pattern(q.shape[-2], k.shape[-2], causal)
     so_far = Partial(q.new_zeros(*q.shape[:-1], v.shape[-1]), q.new_full(q.shape[:-1], -torch.inf))
     for j in range(0, pattern.n_k, BLOCK):
         cols = slice(j, j + BLOCK)
         scores = q @ k[..., cols, :].mT * scale  # (..., n_q, BLOCK)
         scores = scores.masked_fill(~pattern.visible(cols=cols, device=q.device), -torch.inf)
-        m = scores.amax(-1)  # of this tile alone, which makes it the weights' block scale
-        p = (scores - m.masked_fill(m.isneginf(), 0)[..., None]).exp() * LIFT
+        m = scores.amax(-1)  # of this tile alone
+        p = (scores - m.masked_fill(m.isneginf(), 0)[..., None]).exp()
         l = p.sum(-1).masked_fill(m.isneginf(), 1)
-        o = round_to_fp8(p) @ v[..., cols, :] / l[..., None]
-        so_far = merge(so_far, (o, m + (l / LIFT).log()))
+        o = rounded(p * c_v[..., cols, :].mT, 1) @ v8[..., cols, :] / l[..., None]
+        so_far = merge(so_far, (o, m + l.log()))
     return so_far

@@ -30,7 +30,8 @@ def fp8_attention(
 
     Args:
         rotate: multiply q and k by a Hadamard matrix first, which spreads their outliers.
-        block_scales: give every 128 rows a scale of their own. If False, each head has one.
+        block_scales: give each query a scale, and each 128 keys or values one that looks at no
+            later token. If False, each head has one, which depends on all of its tokens.
         backend: "torch" (the same rounding in PyTorch, on any device), "triton" (FP8 tensor cores;
             interpreted where there is no GPU), or "auto": the kernel on a GPU that can run it.
     """

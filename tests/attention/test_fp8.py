@@ -109,6 +109,37 @@ def test_block_scales_save_a_quiet_block_beside_a_loud_one(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("n_q", "n_k", "token"), [(128, 128, 127), (150, 300, 270)])
+def test_a_later_token_changes_no_bit_of_an_earlier_row(backend, n_q, n_k, token):
+    q, k, v = qkv(n_q, n_k, 64, dtype=torch.bfloat16)
+    row = token - (n_k - n_q)
+    before = flashlab.fp8_attention(q, k, v, causal=True, backend=backend)
+    for factor in 1e5, torch.nan:
+        q[..., row, :] *= factor
+        k[..., token, :] *= factor
+        v[..., token, :] *= 1e5
+        after = flashlab.fp8_attention(q, k, v, causal=True, backend=backend)
+        assert torch.equal(after[..., :row, :], before[..., :row, :])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_huge_token_that_gets_no_weight_spoils_no_other(backend):
+    q, k, v = qkv(64, 200, 64, dtype=torch.bfloat16)
+    q[..., 0], k[..., 70, :], k[..., 70, 0] = 2, 0, -1e6
+    v[..., 70, :] *= 1e6
+    assert relative_error(flashlab.fp8_attention(q, k, v, backend=backend), exact(q, k, v)) < 0.06
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("size", [1e-20, 1.0, 1e12])
+def test_a_value_of_zeros_keeps_its_weight(backend, size):
+    q, k, v = qkv(64, 200, 64, dtype=torch.bfloat16)
+    v[..., ::2, :] = 0
+    o = flashlab.fp8_attention(q, k, v * size, backend=backend)
+    assert relative_error(o, exact(q, k, v * size)) < 0.06
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("size", [0.0, 1e-20, 1e6])
 def test_zeros_and_extremes_stay_finite(backend, size):
     q, k, v = (x * size for x in qkv(70, 200, 64, dtype=torch.bfloat16))
@@ -129,8 +160,24 @@ def test_a_row_that_sees_nothing_is_zero(backend):
 def test_the_kernel_rounds_to_the_same_bits():
     from flashlab.kernels.fp8.quantize import quantize
 
-    x = with_outliers(1, 2, 256, 64).to(DEVICE, HALF)
+    x = with_outliers(1, 3, 384, 64).to(DEVICE, torch.bfloat16)
+    x[0, 0, 5], x[0, 1, 130], x[0, 1, 300], x[0, 2, 300] = 0, 1e4, 1e4, 1e-4
     x8, scales = quantize(x, None, True)
-    expected = fp8.quantize(x.float(), fp8.BLOCK)
-    assert torch.equal(scales, expected[1])
-    assert torch.equal(x8.float(), expected[0])
+    assert all(map(torch.equal, (x8.float(), scales), fp8.quantize(x.float(), 1)))
+
+    shared_until = torch.full((1, 3), 384, dtype=torch.int32, device=DEVICE)
+    x8, scales = quantize(x, None, True, shared_until)
+    expected = fp8.causal_scales(x.float())
+    assert torch.equal(scales[..., None], expected)
+    assert torch.equal(x8.float(), fp8.round_to_fp8(x.float() / expected))
+    assert shared_until.tolist() == [[384, 128, 256]]
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("seed", range(2))
+def test_they_agree_where_some_tokens_keep_their_own_scales(seed, causal):
+    q, k, v = qkv(64, 400, 64, lead=(1, 2), lead_k=(1, 1), dtype=torch.bfloat16, seed=seed)
+    k[..., 128 + seed :: 50, :] *= 1e-4
+    v[..., 256 + seed :: 70, :] *= 1e3
+    assert_twins_agree(q, k, v, causal=causal)

@@ -272,7 +272,7 @@ def test_a_thousand_random_calls(seed, width, dtype):
         n_k, causal = draw.choice([n_q, length()]), draw.random() < 0.5
         leads = {"lead": (batch, key_heads * group), "lead_k": (batch, key_heads)}
         q, k, v = qkv(n_q, n_k, width, **leads, dtype=dtype, seed=call)
-        if outlier := draw.random() < 0.2:
+        if draw.random() < 0.2:
             k[-1, :, draw.randrange(n_k)] *= 100
         if draw.random() < 0.5:
             q, k, v = map(LAYOUTS["heads_transposed"], (q, k, v))

@@ -36,12 +36,6 @@ def test_on_hopper_both_products_are_fp8_and_no_weight_changes_threads():
     assert sum("SHFL" in line for line in loop) <= 8  # two rows' maxima and sums, two steps each
 
 
-def test_a_tiles_maximum_is_rounded_before_it_is_subtracted():
-    """Otherwise huge scores give NaN, on a GPU and never in the interpreter."""
-    loop = compile_for(90, fp8, heads(128), False)[-1].main_loop()
-    assert sum(line.startswith("FFMA") and line.endswith(", RZ") for line in loop) >= 2  # two rows
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [c for c in runtime.SHARED_MEMORY if c >= 89])
 @pytest.mark.parametrize("width", [64, 128])

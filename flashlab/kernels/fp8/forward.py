@@ -1,5 +1,10 @@
-"""The forward pass on FP8 tensor cores: one program for each tile of queries."""
+"""The forward pass on FP8 tensor cores: one program for each tile of queries.
 
+While the keys of a tile share one scale, and so do its values, both come out of the products for
+nothing. From the first tile where they do not, and under a mask, a slower loop scales each column.
+"""
+
+import math
 from typing import NamedTuple
 
 import torch
@@ -10,13 +15,14 @@ from torch import Tensor
 from flashlab.kernels import runtime
 from flashlab.kernels.fp8.quantize import BLOCK, Quantized, interleave_keys
 from flashlab.kernels.portable import memory, tile
-from flashlab.kernels.portable.band import Band, key_tiles, loop, visible
+from flashlab.kernels.portable.band import Band, key_tiles, visible
 from flashlab.kernels.portable.launch import launch
 from flashlab.kernels.portable.scores import LOG2_E
 from flashlab.kernels.portable.table import Tiles
 from flashlab.options import Options
 
-LIFT = tl.constexpr(8)  # a tile's largest weight is 2**8, near the top of e4m3
+LIFT = tl.constexpr(math.log2(448))  # a tile's largest weight goes to the top of e4m3
+HUGE = tl.constexpr(2.0**14)  # an exponent that float32 holds to about a thousandth
 
 
 class Setting(NamedTuple):
@@ -30,7 +36,8 @@ ELSEWHERE = Setting(Tiles(64, BLOCK, 4, 2))  # not measured: sized to fit in 99 
 
 @triton.jit(do_not_specialize=(*tile.SIZES, "group"))
 def fp8_kernel(
-    Q, K, V, O, LSE, Q_SCALES, K_SCALES, V_SCALES, scale, heads, group, n_q, n_k, right, n_tiles,
+    Q, K, V, O, LSE, Q_SCALES, K_SCALES, V_SCALES, SHARED_UNTIL, scale,
+    heads, group, n_q, n_k, right, n_tiles,
     block_q: tl.constexpr, block: tl.constexpr, width_v: tl.constexpr,
 ):  # fmt: skip
     batch, head, index = tile.locate(heads, n_tiles)
@@ -38,55 +45,65 @@ def fp8_kernel(
     span, band, key_head = tile.Span(batch, 0, 0, 0), Band(n_q, n_k, None, right), head // group
     rows = i + tl.arange(0, block_q)
     q = tile.load(Q, span, head, i)
-    q_unit = tl.load(Q_SCALES + (batch * heads + head) * tl.cdiv(n_q, block) + i // block)
-    q_unit *= scale * LOG2_E
-    first_block = (batch * heads + head) // group * tl.cdiv(n_k, block)
+    flat_head, in_tile = (batch * heads + head).to(tl.int64), tl.arange(0, block)
+    q_unit = tl.load(Q_SCALES + flat_head * tl.cdiv(n_q, block) * block + rows) * (scale * LOG2_E)
+    first_key = flat_head // group * tl.cdiv(n_k, block) * block
+    K_SCALES, V_SCALES = K_SCALES + first_key, V_SCALES + 2 * first_key
     m = tl.full([block_q], float("-inf"), tl.float32)  # in base 2
     l = tl.zeros([block_q], tl.float32)
     acc = tl.zeros([block_q, width_v], tl.float32)
 
-    tiles = key_tiles(i, band, block_q, block)
-    for edge in tl.static_range(2):  # unrolled: one loop with no mask in it, and one with
-        first, last = loop(tiles, edge, False, True)
-        for j in range(first, last, block):
-            unit = q_unit * tl.load(K_SCALES + first_block + j // block)
-            v_scale = tl.load(V_SCALES + first_block + j // block)
+    _, _, whole, stop = key_tiles(i, band, block_q, block)
+    whole = tl.minimum(whole, tl.load(SHARED_UNTIL + flat_head // group))
+    for by_column in tl.static_range(2):  # unrolled: a loop of each kind
+        for j in range(whole if by_column else 0, stop if by_column else whole, block):
+            cols = tl.multiple_of(j, block) + in_tile
+            at = cols if by_column else j
             dots = tl.dot(q, tile.load(K, span, key_head, j).T)
-            seen = None
-            if edge:
-                seen = visible(rows[:, None], j + tl.arange(0, block)[None, :], band)
-            p, m_tile = _weights(dots, unit, seen)
+            # Loaded any sooner, the scales of a whole tile would push acc out of the registers.
+            k_scale, log_v_scale = tl.load(K_SCALES + at), tl.load(V_SCALES + at + j)
+            # A value's scale joins its key's weight, and is taken out again for that weight's sum.
+            if by_column:
+                power = dots * k_scale[None, :] * q_unit[:, None] + log_v_scale[None, :]
+                p, m_tile = _masked_weights(power, visible(rows[:, None], cols[None, :], band))
+                l_tile = tl.sum(p * tl.load(V_SCALES + at + j + block)[None, :], 1)
+            else:
+                p, m_tile = _weights(dots, q_unit * k_scale, log_v_scale)
+                l_tile = tl.sum(p, 1) * tl.load(V_SCALES + at + j + block)
             v = V.load([batch, key_head, 0, j]).reshape(width_v, block).T
             # Each tile's product starts from 0. Hopper's FP8 tensor cores keep too few bits of a
             # running sum to be trusted with acc: thousands of small terms would vanish in it.
             pv = tl.dot(interleave_keys(p).to(tl.float8e4nv), v)
             m_new = tl.maximum(m, m_tile)
-            base = tl.where(m_new == float("-inf"), 0.0, m_new) if edge else m_new
+            base = tl.where(m_new == float("-inf"), 0.0, m_new) if by_column else m_new
             alpha, beta = tl.exp2(m - base), tl.exp2(m_tile - base)
-            l = alpha * l + beta * tl.sum(p, 1)
-            acc = alpha[:, None] * acc + (beta * v_scale)[:, None] * pv
+            l = alpha * l + beta * l_tile
+            acc = alpha[:, None] * acc + beta[:, None] * pv
             m = m_new
 
     l = tl.where(l == 0, 1.0, l)  # a row that saw no key ends with o = 0 and lse = -inf
     tile.store(O, span, head, i, acc * (1 / l)[:, None])
-    at = (batch * heads + head).to(tl.int64) * n_q + rows
-    tl.store(LSE + at, (m + (tl.log2(l) - LIFT)) * (1 / LOG2_E), mask=rows < n_q)
+    tl.store(LSE + flat_head * n_q + rows, (m + tl.log2(l)) * (1 / LOG2_E), mask=rows < n_q)
 
 
 @triton.jit
-def _weights(dots, unit, seen):
-    """`(p, m)` for one tile on its own. `unit` turns a product into a power of 2."""
-    top = tl.max(dots if seen is None else tl.where(seen, dots, float("-inf")), 1)
-    # A plain product would be fused into the caller's m - maximum, which must be exactly 0 when
-    # this m is the maximum. Unrounded, with scores in the billions, it is off by hundreds.
-    m = tl.fma(top, unit, 0.0)
+def _weights(dots, unit, offset):
+    """`(p, m)` for one tile on its own, where `p` is `2 ** (dots * unit + offset - m)`."""
+    top = tl.max(dots, 1)
     # The exponent below is one fused instruction, off by the rounding of top * unit. That would
-    # show with scores in the millions, so a row's are flattened to 2**14 at the most.
-    unit = tl.minimum(unit, 2.0**14 / tl.abs(top))
-    p = tl.exp2(dots * unit[:, None] - (top * unit - LIFT)[:, None])
-    if seen is not None:
-        p, m = tl.where(seen, p, 0.0), tl.where(top == float("-inf"), top, m)
-    return p, m
+    # show with scores in the millions, so a row's are flattened to HUGE at the most.
+    flat = tl.minimum(unit, HUGE / tl.abs(top))
+    return tl.exp2(dots * flat[:, None] - (top * flat - LIFT)[:, None]), top * unit + offset - LIFT
+
+
+@triton.jit
+def _masked_weights(power, seen):
+    """The same for `2 ** (power - m)`, with 0 where a key is not seen."""
+    power = tl.where(seen, power, float("-inf"))
+    top = tl.max(power, 1)
+    # Beside a huge maximum the lift would be rounded, and could carry a weight out of e4m3's range.
+    m = top - tl.where(tl.abs(top) < HUGE, LIFT, 0.0)
+    return tl.exp2(power - tl.where(m == float("-inf"), 0.0, m)[:, None]), m
 
 
 def forward(
@@ -106,7 +123,7 @@ def forward(
         memory.describe(x.k8, BLOCK, None),
         memory.describe(x.v8, width_v, None, BLOCK),
         memory.describe(o, tiles.block_q, None, width_v),
-        lse, x.q_scales, x.k_scales, x.v_scales, x.scale,
+        lse, x.q_scales, x.k_scales, x.v_scales, x.shared_until, x.scale,
         heads, heads // key_heads, n_q, n_k, 0 if causal else None, n_tiles,
         tiles.block_q, BLOCK, width_v, maxnreg=registers,
     )  # fmt: skip

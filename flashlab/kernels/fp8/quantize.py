@@ -11,19 +11,21 @@ from flashlab.kernels.portable import memory, tile
 from flashlab.kernels.portable.launch import launch
 from flashlab.kernels.portable.table import Tiles
 
-BLOCK = 128  # rows that share a scale, and keys in a tile
+BLOCK = 128  # keys in a tile, which share a scale if they can
 TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
+TINY_FOR_V = tl.constexpr(2.0**-80)  # `forward` adds up many weights divided by such a scale
 
 
 class Quantized(NamedTuple):
     """Each tensor is padded with zeros to whole tiles, and has its scales beside it."""
 
     q8: Tensor  # (batch, heads, n_q, width)
-    q_scales: Tensor  # (batch, heads, blocks)
+    q_scales: Tensor  # (batch, heads, n_q)
     k8: Tensor  # (batch, key heads, n_k, width)
     k_scales: Tensor
     v8: Tensor  # (batch, key heads, width, n_k): FP8 tensor cores want the summed axis last
-    v_scales: Tensor
+    v_scales: Tensor  # (batch, key heads, tiles, 2, BLOCK): their log2, and their inverses
+    shared_until: Tensor  # (batch, key heads): the first key of the first tile whose scales differ
     scale: float  # what q·k has still to be multiplied by; never negative
 
 
@@ -41,8 +43,8 @@ def interleave_keys(x):
 
 @triton.jit(do_not_specialize=("heads", "n_tiles"))
 def quantize_kernel(
-    X, X8, SCALES, SIGNS, HEAD_SCALES, sign, heads, n_tiles,
-    block: tl.constexpr, TURNED: tl.constexpr,
+    X, X8, SCALES, FOLDED, SHARED_UNTIL, SIGNS, HEAD_SCALES, sign, heads, n_tiles,
+    block: tl.constexpr,
 ):  # fmt: skip
     batch, head, index = tile.locate(heads, n_tiles)
     span = tile.Span(batch, 0, 0, 0)
@@ -51,13 +53,22 @@ def quantize_kernel(
         signs = SIGNS.load([0, 0, 0, 0])
         x = tl.dot(x, signs.reshape(x.shape[1], x.shape[1]))
     x = x.to(tl.float32)
-    if HEAD_SCALES is None:
-        scale = tl.maximum(tl.max(tl.abs(x)) * (1 / 448), TINY)
-    else:
-        scale = tl.load(HEAD_SCALES + batch * heads + head)
-    tl.store(SCALES + tl.program_id(0), scale)
-    x = tl.math.div_rn(x, scale * sign)  # `/` is approximate, and would break ties another way
-    if TURNED:
+    first, rows = tl.program_id(0).to(tl.int64) * block, tl.arange(0, block)
+    largest = tl.max(tl.abs(x), 1)
+    scale = tl.maximum(largest * (1 / 448), TINY if FOLDED is None else TINY_FOR_V)
+    if HEAD_SCALES is not None:
+        scale = tl.load(HEAD_SCALES + batch * heads + head) + tl.zeros_like(scale)
+    elif SHARED_UNTIL is not None:  # as `algorithms.fp8.causal_scales`
+        shared = 64 * tl.sum(tl.where(rows == 0, scale, 0.0))
+        fits = (scale <= shared) & (scale >= shared * (1 / 2048)) | (largest == 0)
+        scale = tl.where(fits, shared, scale)
+        if tl.min(fits.to(tl.int32)) == 0:
+            tl.atomic_min(SHARED_UNTIL + batch * heads + head, index * block, sem="relaxed")
+    tl.store(SCALES + first + rows, scale)
+    x = tl.math.div_rn(x, (scale * sign)[:, None])  # `/` is approximate, and would move ties
+    if FOLDED is not None:
+        tl.store(FOLDED + 2 * first + rows, tl.log2(scale))
+        tl.store(FOLDED + 2 * first + block + rows, 1 / scale)
         x = interleave_keys(x.to(tl.float8e4nv).T)
         X8.store([batch, head, 0, index * block], x.reshape(1, 1, x.shape[0], block))
     else:
@@ -65,40 +76,51 @@ def quantize_kernel(
 
 
 def quantize(
-    x: Tensor, signs: Tensor | None, block_scales: bool, sign: float = 1.0, turned: bool = False
+    x: Tensor,
+    signs: Tensor | None,
+    block_scales: bool,
+    shared_until: Tensor | None = None,
+    sign: float = 1.0,
+    turned: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`(x8, scales)` for `sign * x @ signs`."""
+    """`(x8, scales)` for `sign * x @ signs`. `turned` gives both as `Quantized` holds v's.
+
+    Given `shared_until`, a tile's rows share a scale, and it is lowered where they cannot.
+    """
     batch, heads, n, width = x.shape
     n_tiles, width = -(-n // BLOCK), max(32, memory.block_width(width))  # an FP8 product sums 32
     shape = (width, n_tiles * BLOCK) if turned else (n_tiles * BLOCK, width)
     x8 = x.new_empty((batch, heads, *shape), dtype=torch.float8_e4m3fn)
-    scales = x.new_empty((batch, heads, n_tiles), dtype=torch.float32)
+    scales = x.new_empty((batch, heads, n_tiles * BLOCK), dtype=torch.float32)
+    folded = scales.new_empty((batch, heads, n_tiles, 2, BLOCK)) if turned else None
     source = memory.describe(memory.readable(x), BLOCK, None, width)
     target = memory.describe(x8, width if turned else BLOCK, None, BLOCK if turned else width)
     matrix = None
     if signs is not None:
         matrix = memory.describe(memory.readable(signs[None, None]), width, None, width)
-    constants = BLOCK, turned
 
     def once(head_scales: Tensor | None) -> None:
         launch(
-            quantize_kernel, scales.numel(), x, Tiles(BLOCK, BLOCK, 8, 1), (width, constants),
-            source, target, scales, matrix, head_scales, sign, heads, n_tiles, *constants,
+            quantize_kernel, batch * heads * n_tiles, x, Tiles(BLOCK, BLOCK, 8, 1), width,
+            source, target, scales, folded, shared_until if block_scales else None, matrix,
+            head_scales, sign, heads, n_tiles, BLOCK,
         )  # fmt: skip
 
     once(None)
     if not block_scales:  # a head's largest entry is known only once all of it has been read
         once(scales.amax(-1))
-    return x8, scales
+    return x8, scales if folded is None else folded
 
 
 def quantize_all(
     q: Tensor, k: Tensor, v: Tensor, signs: Tensor | None, block_scales: bool, scale: float
 ) -> Quantized:
     """`signs` is a rotation times the square root of its width, or None for no rotation."""
+    shared_until = k.new_full(k.shape[:2], k.shape[2], dtype=torch.int32)
     return Quantized(
         *quantize(q, signs, block_scales, sign=-1.0 if scale < 0 else 1.0),
-        *quantize(k, signs, block_scales),
-        *quantize(v, None, block_scales, turned=True),
+        *quantize(k, signs, block_scales, shared_until),
+        *quantize(v, None, block_scales, shared_until, turned=True),
+        shared_until,
         abs(scale) / (1 if signs is None else signs.shape[1]),
     )
