@@ -333,11 +333,10 @@ def _prepare(
     softcap = inputs.number("softcap", inputs.plain(softcap))
     if softcap < 0:
         raise ValueError(f"softcap must be above 0, or 0 for no cap, got {softcap}")
-    q, k, v, options = prepare(
+    return prepare(
         q, k, v, scale=scale, window=_window(window_size), softcap=softcap or None,
-        dropout_p=inputs.plain(dropout_p), **rest,
+        dropout_p=inputs.plain(dropout_p), heads_inside=True, **rest,
     )  # fmt: skip
-    return q, k, v, options._replace(heads_inside=True)
 
 
 def _window(window_size: Any) -> Window:

@@ -12,6 +12,10 @@ from flashlab.attention.flash import attend_any_dims
 from flashlab.attention.operator import attend
 from flashlab.options import Options
 
+# The orders of batch, heads and length in memory that the kernels write.
+_USUAL: tuple[int, ...] = (0, 1, 2)
+_HEADS_INSIDE = (0, 2, 1)
+
 
 def scaled_dot_product_attention(
     query: Tensor,
@@ -54,14 +58,19 @@ def scaled_dot_product_attention(
     elif attn_mask is not None:
         _check_mask(attn_mask, q, n_k)
         attn_mask = _autocast(attn_mask, q)
+    dropout_p = dropout_p if isinstance(dropout_p, float) else inputs.plain(dropout_p)
+    causal, order = right is not None, _USUAL
+    if not query.is_contiguous() and _is_fused(query, key, value, attn_mask, dropout_p, enable_gqa):
+        order = _order(query)
     q, k, v, options = prepare(
-        q, k, v, scale=inputs.plain(scale), mask=attn_mask, dropout_p=inputs.plain(dropout_p)
-    )
-    if right is not None:
+        q, k, v, causal=causal, scale=None if scale is None else inputs.plain(scale),
+        mask=attn_mask, dropout_p=dropout_p, heads_inside=order == _HEADS_INSIDE,
+    )  # fmt: skip
+    if right is not None and right != 0:
         options = options._replace(right=right)
-    if query.is_contiguous() or not _is_fused(query, key, value, attn_mask, options, enable_gqa):
+    if order in (_USUAL, _HEADS_INSIDE):
         return attend_any_dims(q, k, v, options)[0]
-    return _attend_like_query(q, k, v, options)
+    return _attend_in_order(q, k, v, options, order)
 
 
 def _autocast(mask: Tensor, q: Tensor) -> Tensor:
@@ -77,40 +86,47 @@ def _autocast(mask: Tensor, q: Tensor) -> Tensor:
 
 
 def _is_fused(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, grouped: bool
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, grouped: bool
 ) -> bool:
     """Whether torch has a fused kernel for this call, on this kind of device."""
-    if not (q.ndim == k.ndim == v.ndim == 4 and q.stride(3) == k.stride(3) == v.stride(3) == 1):
+    of_q, of_k, of_v = q.shape, k.shape, v.shape
+    if not (len(of_q) == len(of_k) == len(of_v) == 4 and of_q[0] == of_k[0] == of_v[0]):
         return False
-    (batch, heads, _, width), (batch_k, heads_k, _, _) = q.shape, k.shape
-    batch_v, heads_v, _, width_v = v.shape
-    if not (batch == batch_k == batch_v and heads_k == heads_v and (grouped or heads == heads_k)):
+    if of_k[1] != of_v[1] or not (grouped or of_q[1] == of_k[1]):
+        return False
+    if not q.stride()[3] == k.stride()[3] == v.stride()[3] == 1:
         return False
     if q.is_cuda:
         return q.dtype != torch.float64
     plain_mask = mask is None or (mask.ndim in (2, 4) and not mask.requires_grad)
-    return plain_mask and width == width_v and not options.dropout_p
+    return plain_mask and of_q[3] == of_v[3] and not dropout_p
 
 
-def _attend_like_query(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-    """`o` with its batch, heads and length in the order that q's have in memory."""
-    batch, heads, length, _ = q.shape
+def _order(q: Tensor) -> tuple[int, ...]:
+    """Batch, heads and length, from the outermost in memory to the innermost."""
     by_batch, by_head, by_row, _ = q.stride()
     if not (by_batch and by_head and by_row):  # what is expanded has no place: torch picks one
         by_batch, by_head, by_row, _ = torch.empty_like(q, device="meta").stride()
-    inside = options._replace(heads_inside=True)
-    if batch == 1 or ((heads == 1 or by_batch > by_head) and (length == 1 or by_batch > by_row)):
-        return attend(q, k, v, inside if by_head < by_row else options)[0]
+    order = _HEADS_INSIDE if by_head < by_row else _USUAL
+    if (by_batch > by_head and by_batch > by_row) or q.shape[0] == 1:
+        return order
+    outer = [dim for dim in order[1:] if (by_head, by_row)[dim - 1] > by_batch]
+    if all(q.shape[dim] == 1 for dim in outer):
+        return order
+    return *outer, 0, *order[1 + len(outer) :]
 
+
+def _attend_in_order(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, order: tuple[int, ...]
+) -> Tensor:
+    """`o`, in an order that the kernels do not write."""
     # With the length outermost, batch and heads together are the heads of a batch of one.
-    folds = all(x.stride(0) == x.shape[1] * x.stride(1) for x in (q, k, v))
-    if folds and by_head < by_row and (options.mask is None or options.mask.shape[:2] == (1, 1)):
+    folds = order == (2, 0, 1) and all(x.stride(0) == x.shape[1] * x.stride(1) for x in (q, k, v))
+    if folds and (options.mask is None or options.mask.shape[:2] == (1, 1)):
         seeds = None if options.seeds is None else options.seeds.flatten(0, 1)[None]
-        q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
-        return attend(q, k, v, inside._replace(seeds=seeds))[0].squeeze(0).unflatten(0, (batch, -1))
-
-    order = [2, 1] if by_head < by_row else [1, 2]  # outermost first
-    order.insert(len([step for step in (by_head, by_row) if step > by_batch]), 0)
+        options = options._replace(seeds=seeds, heads_inside=True)
+        lead, (q, k, v) = q.shape[:2], (x.flatten(0, 1)[None] for x in (q, k, v))
+        return attend(q, k, v, options)[0].squeeze(0).unflatten(0, lead)
     o = attend(q, k, v, options)[0].permute(*order, 3).contiguous()
     return o.permute(*(order.index(dim) for dim in range(3)), 3)
 

@@ -46,6 +46,7 @@ def prepare(
     sequences: int | None = None,
     cast: bool = True,
     seeded: bool = True,
+    heads_inside: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Options]:
     """Check a call's arguments, after casting q, k and v as autocast does for torch's attention.
 
@@ -79,8 +80,8 @@ def prepare(
         seeds = draw(heads, q.device) if dropout_p and seeded else None
     right = 0 if causal else right
     options = Options(
-        mask, slopes, seeds, None, None, None, scale, left, right, softcap, dropout_p, False,
-        backend, deterministic,
+        mask, slopes, seeds, None, None, None, scale, left, right, softcap, dropout_p,
+        heads_inside, backend, deterministic,
     )  # fmt: skip
     return q, k, v, options
 

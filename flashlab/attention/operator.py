@@ -70,7 +70,9 @@ def opaque(*tensors: Tensor | None) -> bool:
     for x in tensors:
         if type(x) not in _PLAIN or (x is not None and x.is_meta):
             return True
-    return torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY) is not None
+    if torch._C._is_tracing():
+        return True
+    return _modes() > 0 and torch._C._get_dispatch_mode(_PROXY) is not None
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
