@@ -152,14 +152,13 @@ def _closed(parts: tuple[str, ...]) -> File | None:
 
 def _walk(root: Path) -> Iterator[File]:
     unreadable: list[OSError] = []
-    real_root = root.resolve()
-    for folder, folders, names in os.walk(root, onerror=unreadable.append, followlinks=True):
+    for folder, folders, names in os.walk(root, onerror=unreadable.append):
         parts, below = Path(folder).relative_to(root).parts, set(folders)
         if parts:
             yield File((*map(clean, parts), ""), source=Path(folder))
         for name in [*folders, *names]:
             path = Path(folder, name)
-            if file := _closed((*parts, name)) or _link(path, (*parts, name), real_root):
+            if file := _closed((*parts, name)) or _link(path, (*parts, name)):
                 below.discard(name)
                 yield from [file] if file.name else []
             elif name not in below:
@@ -172,15 +171,11 @@ def _walk(root: Path) -> Iterator[File]:
         yield File((*map(clean, parts), "the folder"), problem=f"cannot be read ({error.strerror})")
 
 
-def _link(path: Path, parts: tuple[str, ...], root: Path) -> File | None:
-    """A link may stand for a student's folder or file. Others could lead to a classmate's work."""
+def _link(path: Path, parts: tuple[str, ...]) -> File | None:
+    """In a student's repository, a link could lead to a classmate's work, or to the grader's."""
     if not path.is_symlink():
         return None
-    target = Path(os.path.realpath(path))
-    inside = target.is_relative_to(root) or root.is_relative_to(target)
-    if inside or (len(parts) > 1 and os.path.isdir(target)):
-        return File(tuple(map(clean, parts)), aside="A link, so not followed")
-    return None
+    return File(tuple(map(clean, parts)), aside="A link, so not followed")
 
 
 def _members(

@@ -92,7 +92,17 @@ def test_a_notebook_gets_its_students_files_and_no_others(runs, tmp_path):
     students = graded(tmp_path / "c")
     assert given(runs) == [set(theirs), {"b.py"}]
     assert "Not used: above.py." in students["ana"].notes
-    assert students["bo"].notes == ["A link, so not followed: a.py.", "Not used: secret.txt."]
+    assert students["bo"].notes == ["A link, so not followed: a.py, secret.txt."]
+
+
+def test_a_link_to_a_classmates_notebook_is_graded_only_if_it_is_itself_given(runs, tmp_path):
+    write(tmp_path, {f"ana/{FILE}": importing("a"), "bo/notes.txt": b""})
+    (tmp_path / "bo" / FILE).symlink_to(tmp_path / "ana" / FILE)
+    students = graded(tmp_path / "ana", tmp_path / "bo")
+    assert len(runs) == 1
+    assert f"A link, so not followed: {FILE}." in students["bo"].notes
+    graded(tmp_path / "bo" / FILE)
+    assert len(runs) == 2
 
 
 def test_an_export_gives_each_their_files_by_the_names_that_they_gave(runs, tmp_path):
