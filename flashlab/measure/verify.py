@@ -41,7 +41,6 @@ class Reference:
         dlse: Tensor | None = None,
         **keywords: Any,
     ) -> None:
-        keywords.pop("ordinary", None)  # TEMPORARY
         with torch.autocast(q.device.type, enabled=False):
             options = prepare(q, k, v, **keywords)[3]
             self.exact, noise, bound = _solve(q, k, v, do, dlse, options)

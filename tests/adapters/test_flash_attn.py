@@ -135,7 +135,7 @@ def verify_packed(backend, lengths_q, lengths_k, *, spare=0, d=16, dtype=torch.f
         given = (x.transpose(0, 1) for x in (q[rows], k[cols], v[cols], do[rows]))
         slopes = {"alibi_slopes": options["alibi_slopes"][i]} if "alibi_slopes" in options else {}
         results = {"o": o[rows], "dq": dq[rows], "dk": dk[cols], "dv": dv[cols]}
-        Reference(*given, dlse[:, rows], ordinary=True, **options | slopes).check(
+        Reference(*given, dlse[:, rows], **options | slopes).check(
             lse=lse[:, rows], **{name: x.transpose(0, 1) for name, x in results.items()}
         )
 

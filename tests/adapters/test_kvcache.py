@@ -66,7 +66,7 @@ def verify_cache(
     torch.testing.assert_close(caches, filled(new), rtol=0, atol=0, equal_nan=True)
     for b, (k, v) in enumerate(whole):
         own = (x.transpose(0, 1) for x in (q[b], k[pad[b] :], v[pad[b] :]))
-        reference = Reference(*own, ordinary=True, window=window, **options)
+        reference = Reference(*own, window=window, **options)
         reference.check(o=o[b].transpose(0, 1), lse=lse[b])
 
 

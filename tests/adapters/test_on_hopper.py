@@ -27,7 +27,7 @@ def leaves(n_q, n_k):
 def check(o, q, k, v, **options):
     do = randn(*o.shape, dtype=o.dtype)
     dq, dk, dv = torch.autograd.grad(o, (q, k, v), do)
-    Reference(q, k, v, do, ordinary=True, **options).check(o=o, dq=dq, dk=dk, dv=dv)
+    Reference(q, k, v, do, **options).check(o=o, dq=dq, dk=dk, dv=dv)
 
 
 def test_torchs_function_lines_up_first_with_first(passes):
