@@ -188,16 +188,16 @@ def _climb(exercise: Exercise, answer: Answer, compiling: bool) -> Verdict | Non
     for number, rung in enumerate(exercise.ladder):
         on_rung = functools.partial(attempt, rung)
         if failure := first_failure(exercise, answer, on_rung, compiling=compiling, searching=True):
-            run = runner(failure.exercise, answer, watched=True)
-            return _fell(exercise, run, number, failure.wrong)
+            return _fell(exercise, answer, number, failure)
         if compiling:  # the answer is no stub, so its compiler can start while it climbs
             worker.start("compile")
     return None
 
 
-def _fell(exercise: Exercise, run: Answer, number: int, wrong: Wrong) -> Verdict:
-    rung = exercise.ladder[number]
-    found = diagnose(exercise, run, number, wrong.result)
+def _fell(exercise: Exercise, answer: Answer, number: int, failure: Failure) -> Verdict:
+    rung, wrong = exercise.ladder[number], failure.wrong
+    run = runner(failure.exercise, answer, watched=True)
+    found = None if failure.explained else diagnose(exercise, run, number, wrong.result)
     mistakes = found.mistakes if found else ()
     pointer = exercise.pointer(rung.section)
     if mistakes and mistakes[0].section:
@@ -207,7 +207,7 @@ def _fell(exercise: Exercise, run: Answer, number: int, wrong: Wrong) -> Verdict
         f"{exercise.name}: {before}wrong with {rung.label}.",
         str(wrong),
         str(found or ""),
-        "" if found and found.sure else _advice(exercise, rung, wrong),
+        "" if failure.explained or (found and found.sure) else _advice(exercise, rung, wrong),
         str(pointer),
         _to_try(exercise, rung.arguments()),
     )

@@ -96,6 +96,7 @@ class Fault:
             self._shape_as_a_number,
             self._pythons_reduction,
             self._whole_number,
+            self._libdevice,
             self._by_message,
             self._indexed,
             self._two_blocks_reduced,
@@ -163,6 +164,13 @@ class Fault:
         if isinstance(x, int) or (_is_block(x) and x.dtype.is_int()):
             return f"tl.{name} takes floats, and this is a whole number: multiply it by 1.0 first."
         return ""
+
+    def _libdevice(self) -> str:
+        given = self._inside("extern_elementwise")
+        if not isinstance(self.cause, KeyError) or not given:
+            return ""
+        forms = (f"({', '.join(map(str, each))})" for each in given["arg_type_symbol_dict"])
+        return f"This function takes {' or '.join(forms)}: convert its arguments with .to."
 
     def _by_message(self) -> str:
         for pattern, advice in _BY_MESSAGE.items():

@@ -28,6 +28,7 @@ Attempt = Callable[[Exercise], None]  # runs the answer by way of this exercise,
 class Failure:
     exercise: Exercise  # whose `call` goes the way that failed
     wrong: Wrong
+    explained: bool = False  # whether the cause is known, so that a guess at it would mislead
 
 
 @dataclass
@@ -60,7 +61,7 @@ def first_failure(
     if isinstance(trial.wrong, KernelRaised):
         _settle_blame(exercise, answer, trial.wrong, trial.tuning.arguments, compiling)
     trial.wrong.args = ("\n".join([str(trial.wrong), *_notes(trial)]),)
-    return Failure(_tuned(exercise, trial.tuning), trial.wrong)
+    return Failure(_tuned(exercise, trial.tuning), trial.wrong, trial.tuning.searching)
 
 
 def _tuned(exercise: Exercise, tuning: Tuning) -> Exercise:

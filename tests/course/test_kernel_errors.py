@@ -26,6 +26,7 @@ ADVISED = [
     (ADD, "tl.max(x, axis)", ("alpha * x", "x.amax(0)")),
     (ADD, "keep_dims", ("alpha * x", "tl.sum(x, 0, keepdim=True)")),
     (ADD, "axis", ("alpha * x", "tl.sum(x, dim=0)")),
+    (ADD, "takes (fp32) or (fp64)", ("alpha * x", "tl.extra.cuda.libdevice.tanh(offsets)")),
     (ADD, "x * x", ("alpha * x", "x**2")),
     (ADD, "cannot be indexed or sliced", ("alpha * x", "x[0]")),
     (ADD, "cannot be indexed or sliced", ("alpha * x", "x[:2]")),

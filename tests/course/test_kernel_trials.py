@@ -179,7 +179,14 @@ def test_a_wrong_one_fails_whatever_the_order_of_its_configs(fault, order):
 
 
 @pytest.mark.triton
-def test_rules_and_part_marks_hold_every_config_to_the_point():
+def test_a_result_that_the_trials_spoil_gets_no_advice_on_its_arithmetic():
+    advised = dataclasses.replace(EXERCISE, advice={"y": "Check the gain."})
+    assert "the gain" in judge(advised, answer(configs=[WRONG]), compiling=False).message
+    assert "the gain" not in judge(advised, answer(ADDING), compiling=False).message
+
+
+@pytest.mark.triton
+def test_every_config_is_held_to_the_point():
     rule = loads_at_most(4, lambda: (torch.randn(16),), "")
     exercise = dataclasses.replace(EXERCISE, rules=[rule])
     assert "with block=8" in judge(exercise, answer(), compiling=False).message

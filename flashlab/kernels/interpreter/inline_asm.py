@@ -31,7 +31,7 @@ _INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "tanh": np.tanh,
 }
 _ONE = re.compile(
-    r"[\s{]*(\w+)(?:\.(?:approx|full|rn|ftz))*\.f32\s+\$0((?:\s*,\s*\$\d)+)\s*;[\s}]*"
+    r"[\s{]*(\w+)(?:\.(?:approx|full|rn|ftz))*\.[fb]32\s+\$0((?:\s*,\s*\$\d)+)\s*;[\s}]*"
 )
 
 
