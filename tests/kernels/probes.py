@@ -7,6 +7,7 @@ from math import e, exp, inf, nan, tanh
 
 import torch
 
+from flashlab.kernels import runtime
 from tests.course.helpers import define
 
 CELL = """
@@ -108,7 +109,10 @@ PROBES = {
     "a constexpr is Python's": ("a: tl.constexpr = -3\ny = a // 2", -2),
     "an updated constant is a tensor": ("B2: tl.constexpr = B\nB2 -= 7\ny = B2 // 2", -1),
     "a choice at run time is a tensor": ("y = (-3 if n > 0 else 5) // 2", -1),
-    "constants on the left": ("y = (THREE * x + 7 % THREE + (1 << x.shape[0])) / 3 - 17 / 3", X),
+    "constants on the left": (
+        "y = THREE * x + 7 % THREE + (1 << x.shape[0])",
+        [12.5, 17, 18.5, 24.5],
+    ),
     "constants as objects": (
         "half: tl.constexpr = HALF\n"
         "y = B.value + half.primitive_bitwidth + (NOTHING is None) + float(THREE) + twice(B)",
@@ -236,15 +240,18 @@ def has_block_pointers():
 
 
 def launcher(body):
+    runtime.require()  # as a notebook's first cell does
     source = CELL.format(body=textwrap.indent(body, "    "))
     return define(source, {"__name__": "__main__"})["launch"]
 
 
 def assert_same(got, expected):
     got, expected = (torch.tensor(x, dtype=torch.float64) for x in (got, expected))
-    tolerance = 1e-6 * (expected != expected.round()).any().item()
-    expected = expected.expand(got.shape)
-    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    # A GPU's division and exponentials are good to a few ulps. Whole numbers must be the same ones.
+    rtol = 1e-6 * (expected != expected.round()).any().item()
+    torch.testing.assert_close(
+        got, expected.expand(got.shape), rtol=rtol, atol=1e-6, equal_nan=True
+    )
 
 
 def libdevice_overloads():

@@ -11,6 +11,7 @@ from flashlab.errors import InterpreterLimit, KernelFault
 from flashlab.kernels import worker
 from flashlab.kernels.compile import compile_for
 from flashlab.measure.trace import trace
+from tests.course.helpers import define
 from tests.kernels import probes
 
 pytestmark = pytest.mark.triton
@@ -39,6 +40,16 @@ def test_a_probe_gives_what_a_gpu_does_whether_traced_or_not(name):
 @pytest.mark.parametrize("name", EVERY_PROBE)
 def test_a_probe_compiles(name):
     assert compile_for(90, probes.launcher(probe(name)[0]), "cpu")
+
+
+def test_an_aggregate_that_is_defined_with_the_interpreter_on_keeps_its_methods():
+    body, expected = probe("a method of an aggregate")
+    source = probes.CELL.format(body=f"    {body}")
+
+    def defined_there():
+        return define(source, {"__name__": "__main__"})["launch"]("cpu")
+
+    probes.assert_same(worker.call("interpret", defined_there), expected)
 
 
 def test_a_chain_of_comparisons_goes_lane_by_lane():  # as Triton 3.9 compiles it

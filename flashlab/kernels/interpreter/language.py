@@ -33,6 +33,8 @@ def install() -> None:
     # The interpreter would patch the language again at each call of a helper, and never undo it.
     interpreter._patch_lang = lambda fn: interpreter._LangPatchScope()
     interpreter.ReduceOps.generic_reduce = _reduce_in_halves
+    # An aggregate keeps only those methods that `tl.core` takes for @triton.jit functions.
+    tl.core.JITCallable = tl.core.JITCallable | interpreter.InterpretedFunction
     interpreter.InterpretedFunction.__get__ = _as_a_method
 
 

@@ -51,7 +51,7 @@ def call(name: str, dtype: np.dtype, *args: np.ndarray) -> np.ndarray:
         exact = np.frompyfunc(functools.partial(fn, bits), len(args), 1)
         result = exact(*(x.astype(object) for x in args)) % 2 ** (8 * dtype.itemsize)
         return result.astype(f"u{dtype.itemsize}").view(dtype)
-    bare = name.removeprefix("fast_")
+    bare = name if name == "fast_powf" else name.removeprefix("fast_")
     if fn := _OF_FLOATS.get(bare) or _OF_FLOATS.get(bare[:-1] if bare[-1] in "fd" else ""):
         result = np.asarray(fn(*(x.astype(np.float64) for x in args)))
         return saturated(result, dtype) if dtype.kind in "iu" else result.astype(dtype)
@@ -126,6 +126,7 @@ _OF_FLOATS: dict[str, Function] = {
     **dict.fromkeys(("rsqrt", "frsqrt_rn"), lambda x: 1 / np.sqrt(x)),
     **dict.fromkeys(("norm3d", "norm4d"), _norm),
     **dict.fromkeys(("rhypot", "rnorm3d", "rnorm4d"), lambda *sides: 1 / _norm(*sides)),
+    "fast_pow": lambda x, y: np.exp2(y * np.log2(x)),  # and so NaN for any negative x
     "finite": np.isfinite,
     "fdivide": np.divide,
     "rcp64h": np.reciprocal,
