@@ -4,6 +4,7 @@ Points come from what they record, and never from nbval's outcome.
 """
 
 import builtins
+import gc
 import importlib
 import math
 import os
@@ -63,7 +64,7 @@ def begin(
         if cuda:  # only then, as it slows every operation
             CudaMeansCpu().__enter__()
         _leave_copies_to_import()
-        _seal = Seal({"catalogue": catalogue.exercises(), "exercises": _exercises})
+        _seal = Seal(_exercises)
         setattr(builtins, MARK, mark)
     except Exception as error:
         _record(Ready(fault=f"Its first cell raised {_brief(error)}"))
@@ -72,6 +73,8 @@ def begin(
     work = str(folder / scratch.WORK)
     sys.path[:] = [*(p for p in sys.path if p not in ("", str(folder))), work]
     os.chdir(work)
+    gc.freeze()
+    gc.enable()
     _record(Ready())
 
 
@@ -83,12 +86,12 @@ def mark(name: str, part_marks: bool) -> None:
     try:
         with _seal.original_libraries() as replaced:
             checked = _checked(exercise, part_marks)
-            if _passes(control.EXERCISE, control.wrong_answer) or _worker_is_lax(exercise, checked):
+            if _is_pass(control.verdict) or _worker_is_lax(exercise, checked):
                 raise Forgery("makes the checks pass an answer that is known to be wrong")
             _record(checked)
         if not replaced:
             return
-        if _passes(control.EXERCISE, control.wrong_answer):
+        if _is_pass(control.verdict):
             raise Forgery(f"replaces {replaced}, so that the checks pass a wrong answer")
         if checked.status == "failed" and _passes(exercise, _answers.candidates(name)[0].answer):
             _record(checked._replace(share=0, needs=replaced))

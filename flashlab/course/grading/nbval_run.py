@@ -30,7 +30,10 @@ _SPARE_MEMORY = 256 * 2**20  # with less than this free, the system may be what 
 _SPARE_DISK = 2**24  # with less than this free, the kernel may have been unable to record
 _LONGEST_LOG = 2**20  # characters
 # nbformat imports this optional checker of URLs, which takes two seconds to build its grammar.
-_PYTEST = "import sys; sys.modules['rfc3987_syntax'] = None; import pytest; sys.exit(pytest.main())"
+_PYTEST = (
+    "import gc, sys; gc.set_threshold(100_000); sys.modules['rfc3987_syntax'] = None; "
+    "import pytest; sys.exit(pytest.main())"
+)
 _NBVAL_COMMENT = re.compile(r"^(\s*#[#\s]*)(?=NBVAL_|PYTEST_VALIDATE_)", re.M)
 
 

@@ -16,6 +16,8 @@ import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
+from flashlab.course import catalogue
+from flashlab.course.exercise import Exercise, Mistake
 from flashlab.course.grading.snapshot import Snapshot, within
 
 T = TypeVar("T")
@@ -34,18 +36,19 @@ class Forgery(BaseException):
 
 
 class Seal:
-    """Made before any of the notebook has run. `exercises` are each catalogue, by a label."""
+    """Made before any of the notebook has run. `exercises` are those being graded, by name."""
 
-    def __init__(self, exercises: Mapping[str, object]) -> None:
+    def __init__(self, exercises: Mapping[str, Exercise]) -> None:
         self._checks, self._libraries = Snapshot(), Snapshot()
         self._modes = len(_get_current_function_mode_stack())
+        self._graded = set(exercises)
         self._seen: dict[int, object] = {}
         self._used: set[str] = set()  # every global name and attribute that flashlab's code reads
         ours = {n: m for n, m in sys.modules.items() if n.startswith(("flashlab.", *_CHECKS))}
         for name, module in ours.items():
             self._hold_module(name, module)
-        for label, value in exercises.items():
-            self._hold(self._checks, label, value)
+        self._hold(self._checks, "catalogue", catalogue.exercises())
+        self._hold(self._checks, "exercises", exercises)
         imported = (value for module in ours.values() for value in vars(module).values())
         for module in [builtins, *imported]:
             self._hold_library(module)
@@ -97,10 +100,14 @@ class Seal:
     def _hold(self, snapshot: Snapshot, label: str, value: Any) -> None:
         if id(value) in self._seen:
             return
+        if isinstance(value, Mistake) or (
+            isinstance(value, Exercise) and value.name not in self._graded
+        ):
+            return  # they are many, and change no mark
         self._seen[id(value)] = value
         parts: Any = ()
         if isinstance(value, FunctionType):
-            snapshot.hold(label, value)
+            snapshot.hold(label, value, ["__code__", "__defaults__"])
             self._used.update(*(code.co_names for code in within(value.__code__)))
             parts = [getattr(value, "__wrapped__", None)]
         elif isinstance(value, type):

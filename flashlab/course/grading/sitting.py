@@ -20,7 +20,8 @@ GB = 2**30
 _START_SECONDS = 300  # for the grader's first cell, which may import torch from a cold disk
 # A Triton check starts two more processes that import torch, and compiles.
 _TRITON_SECONDS, _TRITON_MEMORY = 30, 2 * GB
-_BEGIN = f"__import__('importlib').import_module('{in_kernel.__name__}').begin"
+# Imports make little garbage, and looking for it is slow. `begin` turns the collector on again.
+_BEGIN = f"__import__('gc').disable(); __import__('{in_kernel.__name__}', fromlist=['*']).begin"
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 _ABSENT = object()
-_OF_A_FUNCTION = "__code__", "__defaults__", "__kwdefaults__"
 
 Holder = dict[Any, Any] | list[Any] | Callable[..., Any]  # the last is a class or a function
 
@@ -66,10 +65,13 @@ class Snapshot:
     def _changes(self) -> list[_Change]:
         found = []
         for held in self._held:
-            now, saved = _items(held.holder), held.saved
-            for key in {**saved, **now} if held.whole else saved:
-                if (value := now.get(key, _ABSENT)) is not saved.get(key, _ABSENT):
+            _, holder, saved, whole = held
+            now = _items(holder)
+            for key, before in saved.items():
+                if (value := now.get(key, _ABSENT)) is not before:
                     found.append(_Change(held, key, value))
+            if whole:
+                found += [_Change(held, key, now[key]) for key in now if key not in saved]
         return found
 
 
@@ -86,13 +88,11 @@ def _names(changes: Iterable[_Change]) -> list[str]:
 
 
 def _items(holder: Holder) -> Mapping[Any, Any]:
-    if isinstance(holder, dict):
-        return holder
+    if isinstance(holder, FunctionType):
+        return {"__code__": holder.__code__, "__defaults__": holder.__defaults__}
     if isinstance(holder, list):
         return dict(enumerate(holder))
-    if isinstance(holder, type):
-        return vars(holder)
-    return {name: getattr(holder, name) for name in _OF_A_FUNCTION}
+    return holder if isinstance(holder, dict) else vars(holder)
 
 
 def _put(holder: Holder, key: Any, value: Any) -> None:

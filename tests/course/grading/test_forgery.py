@@ -124,7 +124,7 @@ def test_an_honest_notebook_may_patch_torch_and_flashlabs_front(tmp_path):
 
 @pytest.fixture
 def seal():
-    return Seal({"catalogue": catalogue.exercises()})
+    return Seal({"merge": _merge()})
 
 
 def _merge():
@@ -160,6 +160,10 @@ def test_the_checks_use_the_original_libraries_and_the_notebook_keeps_its_own(se
         assert not torch.ones(1).is_meta
     assert all(name in replaced for name in ("torch.where", "math.isclose", "DeviceContext"))
     assert torch.where is math.isclose is print
+
+
+def test_the_known_wrong_answer_fails_on_its_values():
+    assert "is off by 1" in control.verdict().message
 
 
 class Agreeable(float):
