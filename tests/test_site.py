@@ -32,7 +32,7 @@ def clone(tmp_path, monkeypatch):
     root = tmp_path / "clone"
     for part in "notebooks", "exercises", "solutions", "docs", "examples", "tools/site":
         shutil.copytree(ROOT / part, root / part)
-    for name in "README.md", "CONTRIBUTING.md":
+    for name in "README.md", "CHANGELOG.md", "CONTRIBUTING.md":
         shutil.copy(ROOT / name, root)
     monkeypatch.setattr(build_site, "ROOT", root)
     return root

@@ -22,7 +22,7 @@ _LESSON_LINK = re.compile(r'(href="[^"#]+)\.ipynb(?:#([^"]*))?"')
 def _contents() -> str:
     """The sidebar. The manual's pages are in the order of the README's table."""
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    pages = re.findall(r"^\| \[.*?\]\((docs/\w+|CONTRIBUTING)\.md\)", readme, re.MULTILINE)
+    pages = re.findall(r"^\| \[.*?\]\((docs/\w+|CHANGELOG|CONTRIBUTING)\.md\)", readme, re.MULTILINE)
     reference = [f"docs/{name}" for name in REFERENCE]
     groups = {
         "Lessons": [f"notebooks/{name}" for name in lessons("notebooks")],
@@ -61,6 +61,7 @@ def pages() -> dict[str, str]:
 
     texts = {
         "index.md": read("README.md") + _contents(),
+        "CHANGELOG.md": read("CHANGELOG.md"),
         "CONTRIBUTING.md": read("CONTRIBUTING.md"),
     }
     texts |= {f"docs/{page.name}": read(f"docs/{page.name}") for page in ROOT.glob("docs/*.md")}
