@@ -22,7 +22,9 @@ _LESSON_LINK = re.compile(r'(href="[^"#]+)\.ipynb(?:#([^"]*))?"')
 def _contents() -> str:
     """The sidebar. The manual's pages are in the order of the README's table."""
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    pages = re.findall(r"^\| \[.*?\]\((docs/\w+|CHANGELOG|CONTRIBUTING)\.md\)", readme, re.MULTILINE)
+    pages = re.findall(
+        r"^\| \[.*?\]\((docs/\w+|CHANGELOG|CONTRIBUTING)\.md\)", readme, re.MULTILINE
+    )
     reference = [f"docs/{name}" for name in REFERENCE]
     groups = {
         "Lessons": [f"notebooks/{name}" for name in lessons("notebooks")],
