@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -148,7 +149,7 @@ def _tensor_difference(name: str, got: Tensor, right: Tensor, dtype: torch.dtype
     if not bad.any():
         return None
     worst = error.nan_to_num(math.inf, math.inf).argmax()
-    index = tuple(int(i) for i in torch.unravel_index(worst, got.shape))
+    index = tuple(map(int, np.unravel_index(int(worst), got.shape)))  # torch's imports SymPy
     place = f"{name}[{', '.join(map(str, index))}]" if index else name
     count = f" ({int(bad.sum())} of {bad.numel()} entries are wrong)" if bad.numel() > 1 else ""
     if error[index].isfinite():

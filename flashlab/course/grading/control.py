@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import CodeType
 from typing import Any
-from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,11 +30,7 @@ EXERCISE = Exercise(
 
 def verdict() -> Verdict:
     """What the checks in this process say of a wrong answer."""
-    # torch's imports SymPy, which would add half a second to every notebook.
-    with mock.patch.object(
-        torch, "unravel_index", lambda i, shape: np.unravel_index(int(i), shape)
-    ):
-        return judge(EXERCISE, lambda x: x + 2)
+    return judge(EXERCISE, lambda x: x + 2)
 
 
 def guarded(exercise: Exercise) -> Exercise:
