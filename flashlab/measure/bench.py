@@ -167,7 +167,7 @@ class _Race:
 
         results, self.peaks[contender.name, direction] = self.meter.peak(compute)
         last_head = {name: x[-1, -1] for name, x in results.items()}
-        require_right(results, lambda: self.reference.faults(**last_head))
+        require_right(results, lambda: self.reference.times(contender.slack).faults(**last_head))
 
     def _time(self, contender: Contender, direction: Direction) -> None:
         attend, qkv, causal, do = contender.attend, self.qkv, self.shape.causal, self.do

@@ -36,6 +36,7 @@ class Contender:
     name: str
     attend: Callable[[Tensor, Tensor, Tensor, bool], Tensor]  # (q, k, v, causal) -> o
     context: Callable[[], AbstractContextManager[Any]] = nullcontext  # entered off the clock
+    slack: float = 1  # times the error that a verified kernel may have
 
 
 def on_gpu() -> list[Contender]:
@@ -44,7 +45,7 @@ def on_gpu() -> list[Contender]:
         Contender(FLASHLAB, _flashlab("auto"), _compiled_triton),
         *([portable] if runtime.target().capability == 90 else []),
         Contender(LESSON, _lesson_kernels, _compiled_triton),
-        Contender(NAIVE, _naive),
+        Contender(NAIVE, _naive, slack=3),  # in half precision it rounds its scores too
         Contender(FA2, sdpa, lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION)),
         Contender(CUDNN, sdpa, lambda: sdpa_kernel(SDPBackend.CUDNN_ATTENTION)),
     ]

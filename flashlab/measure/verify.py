@@ -5,6 +5,7 @@ than the norm of what rounding could do to that row, which `rounding` works out 
 terms. So a large row excuses nothing in a small one, and any block of rows is held to its own size.
 """
 
+import copy
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -58,6 +59,12 @@ class Reference:
             flushed = exact.abs().clamp(max=torch.finfo(wide).smallest_normal)
             allowed = STEPS * noise[name].sqrt().hypot(last) + bound[name] + flushed
             self.allowed[name] = _by_row(name, allowed).nan_to_num(0, 0)  # overflow is no excuse
+
+    def times(self, slack: float) -> "Reference":
+        """With `slack` times the allowance, for a baseline that does not claim to be verified."""
+        wider = copy.copy(self)
+        wider.allowed = {name: slack * allowed for name, allowed in self.allowed.items()}
+        return wider
 
     def faults(self, **results: Tensor) -> list[str]:
         """A sentence for each of the named results that is wrong."""

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from flashlab import naive_attention
+from flashlab.kernels import runtime
+from flashlab.measure import contenders
 from flashlab.measure.verify import Reference
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -162,3 +165,13 @@ def test_an_overflow_in_naive_attention_excuses_nothing():
     q, k = q * 100, k * 100
     assert (q @ k.mT).isinf().any()
     assert Reference(q, k, v).faults(o=torch.zeros_like(q))
+
+
+def test_the_benchmarks_naive_baseline_needs_its_slack_and_no_more(monkeypatch):
+    monkeypatch.setattr(runtime, "target", lambda: Mock(capability=90))
+    (naive,) = (each for each in contenders.on_gpu() if each.name == "naive")
+    q, k, v, _ = normal(torch.bfloat16, 256, 256, 128)
+    o, reference = naive.attend(2 * q, k, v, False), Reference(2 * q, k, v)
+    assert reference.faults(o=o)
+    assert reference.times(naive.slack).faults(o=o) == []
+    assert reference.times(naive.slack).faults(o=0.9 * o)
