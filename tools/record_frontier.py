@@ -1,4 +1,4 @@
-"""Record the measurements of lessons 14 and 16 on this GPU, into OUT/h100_frontier.json.
+"""Record the measurements of lessons 14 and 16 on this GPU, into OUT/h200_frontier.json.
 
 A part that fails is left out, and the rest is kept.
 """

@@ -11,7 +11,7 @@ from torch import Tensor
 from flashlab.measure.recording import Recording
 from flashlab.softmax_ideas import Ideas
 
-RECORDED = Path(__file__).with_name("h100_frontier.json")
+RECORDED = Path(__file__).with_name("h200_frontier.json")
 
 
 class Shape(NamedTuple):
@@ -99,7 +99,7 @@ def relative_error(found: Tensor, right: Tensor) -> float:
 
 
 def recorded(path: Path = RECORDED) -> Frontier:
-    """The H100 run that ships with the package, or another that the recorder wrote."""
+    """The H200 run that ships with the package, or another that the recorder wrote."""
     data = Frontier.read_parts(path)
     for race in ("fp8", "ideas"):
         data[race] = [Timing(**row | {"shape": Shape(*row["shape"])}) for row in data[race]]

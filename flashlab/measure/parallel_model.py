@@ -64,8 +64,8 @@ class Cluster:
 
 
 def h100_cluster() -> Cluster:
-    """Cards that run as fast as `flash_attention` did in the recorded H100 run."""
-    tflops = results.recorded().of(results.FLASHLAB)[RATE_SHAPE].tflops
+    """Cards that run as fast as `flash_attention` did on an H200, the same chip."""
+    tflops = results.recorded("h200").of(results.FLASHLAB)[RATE_SHAPE].tflops
     if tflops is None:
         raise ValueError(f"the recorded run has no time for {RATE_SHAPE}")
     return Cluster(tflops * 1e12)

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 FORMAT = 1
-RECORDED = Path(__file__).with_name("h100.json")
 
 FLASHLAB = "flashlab"
 PORTABLE = "portable kernels"  # on a card where flashlab has faster ones
@@ -196,9 +195,12 @@ def load(path: str | os.PathLike[str]) -> Results:
         raise ValueError(f"{path} is damaged: {error}") from None
 
 
-def recorded() -> Results:
-    """The H100 run that ships with the package, for machines with no GPU to draw."""
-    return load(RECORDED)
+def recorded(card: Literal["h100", "h200"] = "h100") -> Results:
+    """A run that ships with the package, for machines with no GPU to draw.
+
+    The Hopper kernels' figures are in the H200's. The H100's has an older version of them.
+    """
+    return load(Path(__file__).with_name(f"{card}.json"))
 
 
 def _parse(kind: Any, value: Any, where: str) -> Any:

@@ -68,8 +68,8 @@ def long_sums(inside: Errors, moved: Errors, models: Mapping[int, Errors]) -> Pi
         label = f"model, {bits} bits"
         ax.loglog(list(errors), list(errors.values()), dashes, color=style.MUTED, label=label)
     for errors, mark, size, colour, label in (
-        (inside, "o", 9, style.OUTPUT, "H100, in the tensor core"),
-        (moved, "s", 5, style.Q, "H100, moved to float32"),
+        (inside, "o", 9, style.OUTPUT, "H200, in the tensor core"),
+        (moved, "s", 5, style.Q, "H200, moved to float32"),
     ):
         ax.plot(list(errors), list(errors.values()), mark, ms=size, color=colour, label=label)
     ax.set(xlabel="terms in the sum", ylabel="relative error")

@@ -9,7 +9,7 @@ from flashlab.measure import frontier
 from flashlab.measure.frontier import FP8_SHAPES, relative_error, with_outliers
 from tests.course.helpers import define, notebook
 
-H100 = frontier.recorded()
+RUN = frontier.recorded()
 PORTABLE, HOPPER, ALONE, WHOLE = frontier.FP8_CONTENDERS
 
 
@@ -25,12 +25,12 @@ def lesson():
 
 
 def clearly_ahead(fast, slow, shape):
-    return max(H100.timing(fast, shape).rounds) < min(H100.timing(slow, shape).rounds)
+    return max(RUN.timing(fast, shape).rounds) < min(RUN.timing(slow, shape).rounds)
 
 
 @pytest.mark.parametrize("shape", FP8_SHAPES, ids=str)
 def test_fp8_pays_at_width_128_and_hardly_at_64(shape):
-    gain = H100.speedup(ALONE, PORTABLE, shape)
+    gain = RUN.speedup(ALONE, PORTABLE, shape)
     if shape.head_dim == 128:
         assert 1.2 < gain < 1.7
         assert clearly_ahead(ALONE, PORTABLE, shape)
@@ -46,24 +46,26 @@ def test_only_long_inputs_repay_quantising():
             assert clearly_ahead(WHOLE, PORTABLE, shape)
 
 
-def test_the_hopper_kernel_is_level_at_width_128_with_no_mask_and_ahead_elsewhere():
-    leads = [H100.speedup(HOPPER, ALONE, shape) for shape in FP8_SHAPES]
-    assert sum(lead > 1.1 for lead in leads) > len(leads) / 2
-    for shape, lead in zip(FP8_SHAPES, leads, strict=True):
-        if shape.head_dim == 128 and not shape.causal:
-            assert 0.99 < lead < 1.02
+def test_the_hopper_kernel_beats_fp8_with_its_quantising_on_all_but_the_longest_input():
+    for shape in FP8_SHAPES:
+        if shape == frontier.Shape(128, 16384):
+            assert 1 < RUN.speedup(WHOLE, HOPPER, shape) < 1.05
         else:
-            assert max(H100.timing(HOPPER, shape).rounds) < min(H100.timing(ALONE, shape).rounds)
+            assert clearly_ahead(HOPPER, WHOLE, shape)
+        if shape.head_dim == 128 and not shape.causal:
+            assert clearly_ahead(ALONE, HOPPER, shape)
 
 
-def test_there_are_five_rounds_which_differ_by_up_to_5_percent():
-    assert {len(timing.rounds) for timing in H100.fp8} == {5}
-    assert round(max(max(t.rounds) / min(t.rounds) for t in H100.fp8), 2) == 1.05
+def test_there_are_five_rounds_which_are_close_unless_the_host_sets_the_pace():
+    assert {len(timing.rounds) for timing in RUN.fp8} == {5}
+    for t in RUN.fp8:
+        by_the_host = t.contender == WHOLE and t.shape.length == 1024
+        assert (max(t.rounds) / min(t.rounds) > 1.05) == by_the_host
 
 
 def test_the_card_gives_the_simulated_errors():
-    assert "(1, 8, 4096, 128)" in H100.method["errors"]
-    for errors in H100.errors.values():
+    assert "(1, 8, 4096, 128)" in RUN.method["errors"]
+    for errors in RUN.errors.values():
         truth = errors["kernel against float64"]
         assert truth == pytest.approx(errors["PyTorch against float64"], rel=0.02)
         assert errors["kernel against PyTorch"] < truth / 5
@@ -72,7 +74,7 @@ def test_the_card_gives_the_simulated_errors():
             each["kernel against float64"],
             each["kernel with one scale and no rotation against float64"],
         )
-        for each in (H100.errors["normal"], H100.errors["outliers"])
+        for each in (RUN.errors["normal"], RUN.errors["outliers"])
     )
     assert normal == pytest.approx((0.05, 0.05), abs=0.005)
     assert outliers[0] < outliers[1] / 2
@@ -81,12 +83,12 @@ def test_the_card_gives_the_simulated_errors():
 def test_the_card_lies_on_the_14_bit_line_and_float32_cures_it(lesson):
     draws = torch.rand(2, 16, 65536, generator=torch.Generator().manual_seed(0))
     terms = round_to_fp8(draws).prod(0)
-    for n, errors in H100.sums.items():
+    for n, errors in RUN.sums.items():
         some = terms.view(-1, int(n))
         model = relative_error(lesson["tensor_core_sum"](some, 14), some.sum(-1))
         assert errors["tensor core"] == pytest.approx(model, rel=0.1)
         assert errors["float32 every 128 terms"] < 1e-3
-    assert 0.4 < H100.sums["65536"]["tensor core"] < 0.6
+    assert 0.4 < RUN.sums["65536"]["tensor core"] < 0.6
 
 
 def scaled(rows, rounded=round_to_fp8, largest=448, unit=lambda c: c):

@@ -249,7 +249,7 @@ def test_an_unguarded_row_that_vanishes_comes_out_as_zeros():
 
 
 RUN = frontier.recorded()
-NOISE = max(max(t.rounds) / min(t.rounds) - 1 for t in (RUN.timing("none", s) for s in IDEA_SHAPES))
+NOISE = [max(t.rounds) / min(t.rounds) - 1 for t in (RUN.timing("none", s) for s in IDEA_SHAPES)]
 
 
 def gains(idea, width=None, over="none"):
@@ -272,7 +272,7 @@ def test_which_rounds_the_lesson_says_are_clear_of_the_band():
     for idea in ("rescale by matmul", ONE_PRODUCT, "all four"):
         assert clear_of_the_band(idea) == ([], every)
     assert clear_of_the_band("lazy rescale") == ([], every)
-    assert clear_of_the_band("row sum by matmul")[1] == every[:2]
+    assert clear_of_the_band("row sum by matmul")[1] == every[:1]
     assert set(clear_of_the_band("row sum by matmul")[0]) <= set(every[2:])
     assert clear_of_the_band("polynomial exp2") == ([], every[:3])
 
@@ -281,8 +281,8 @@ def test_what_the_lesson_says_of_the_recorded_speeds():
     def percents(idea):
         return [round(100 * gain) for gain in gains(idea)]
 
-    assert "H100" in RUN.card
-    assert round(NOISE, 2) == 0.01
+    assert "H200" in RUN.card
+    assert [round(x, 2) for x in sorted(NOISE)[-2:]] == [0.01, 0.03]
     assert percents("row sum by matmul") == [-2, -1, 0, 1]
     assert percents("polynomial exp2") == [-4, -3, 0, 0]
     assert percents("lazy rescale")[:2] == [-4, -3]

@@ -133,7 +133,7 @@ def test_no_link_is_dead(installed, tmp_path, flag):
         add_text(installed / part / FOUR, links)
     init(folder := tmp_path / "course", flag)
     assert dead_links(folder) == []
-    assert (folder / "docs" / "images" / "h100.png").is_file()
+    assert (folder / "docs" / "images" / "h200.png").is_file()
     book = nbformat.read(folder / "exercises" / FOUR, 4)
     assert is_untouched(book)
     assert book.cells[0].source.endswith(", source, " + links.partition(".py), ")[2])

@@ -6,19 +6,19 @@ from flashlab.measure.frontier import IDEAS, Shape
 from flashlab.measure.meters import Meter
 from flashlab.measure.racing import WrongResult
 
-H100 = frontier.recorded()
+RUN = frontier.recorded()
 
 
 def test_the_recorded_run_is_whole():
-    assert "H100" in H100.card
+    assert "H200" in RUN.card
     for names, shapes in (
         (frontier.FP8_CONTENDERS, frontier.FP8_SHAPES),
         (IDEAS, frontier.IDEA_SHAPES),
     ):
-        assert all(H100.timing(name, shape).tflops > 0 for name in names for shape in shapes)
-    assert list(H100.loops) == list(H100.idea_errors) == list(IDEAS)
+        assert all(RUN.timing(name, shape).tflops > 0 for name in names for shape in shapes)
+    assert list(RUN.loops) == list(RUN.idea_errors) == list(IDEAS)
     with pytest.raises(ValueError, match="was not timed"):
-        H100.timing("none", Shape(32, 100))
+        RUN.timing("none", Shape(32, 100))
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def test_every_rung_is_right_and_timed_where_it_can_run(monkeypatch):
 
 
 def test_the_recorded_ladder_has_todays_rungs():
-    recorded = results.recorded().task("ladder")
+    recorded = results.recorded("h200").task("ladder")
     for shape in ladder.SHAPES:
         plain, gluon = names(shape)
         timed = [name for name, timing in recorded[str(shape)].items() if timing.status == "ok"]

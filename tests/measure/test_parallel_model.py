@@ -59,7 +59,7 @@ def test_sending_hides_from_the_break_even_length_up(cards, tokens):
 
 
 def test_the_cards_rate_is_the_recorded_one():
-    row = results.recorded().of(results.FLASHLAB)[model.RATE_SHAPE]
+    row = results.recorded("h200").of(results.FLASHLAB)[model.RATE_SHAPE]
     one = forward_pass(16384, 1, Layer(16, 16), model.h100_cluster(), zigzag=False)
     assert one.seconds == pytest.approx(row.ms / 1000)
 

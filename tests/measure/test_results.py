@@ -93,14 +93,15 @@ def test_unknown_fields_are_ignored(path):
     assert load(path) == RESULTS
 
 
-def test_the_recorded_run_covers_the_grid(monkeypatch):
-    run = recorded()
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_the_recorded_run_covers_the_grid(monkeypatch, card):
+    run = recorded(card)
     monkeypatch.setattr(runtime, "target", lambda: Mock(capability=90))
-    assert "H100" in run.card
+    assert card.upper() in run.card
     assert run.shapes == list(contenders.GPU_GRID)
     assert run.contenders == [contender.name for contender in contenders.on_gpu()]
     for direction in DIRECTIONS:
-        assert {row.status for row in run.of("flashlab", direction).values()} == {"ok"}
+        assert {row.status for row in run.rows if row.direction == direction} == {"ok"}
 
 
 def test_the_speed_figure_states_its_finding_and_its_gaps():

@@ -13,6 +13,7 @@ from flashlab.measure.meters import Meter
 from flashlab.measure.report import report
 from flashlab.measure.results import CUDNN, FA2, FLASHLAB, FLEX, PEERS
 from flashlab.measure.tasks import Tasks
+from tests.notebook_files import ROOT
 
 SMALL = Tasks(torch.device("cpu"), torch.float32, heads=2, width=8, shrink=128)
 
@@ -65,7 +66,7 @@ def test_inputs_that_do_not_fit_are_recorded():
 
 
 def test_the_report_shows_every_task():
-    console, recorded = Console(width=120), results.recorded()
+    console, recorded = Console(width=120), results.recorded("h200")
     with console.capture() as captured:
         console.print(*report(recorded))
     assert recorded.tasks == list(SMALL.all())
@@ -73,7 +74,7 @@ def test_the_report_shows_every_task():
 
 
 def test_the_recorded_run_shows_what_the_docs_claim():
-    recorded = results.recorded()
+    recorded = results.recorded("h200")
     for case in recorded.task("window").values():
         assert case[FLASHLAB].ms <= case[FLEX].ms
     for case in recorded.task("decode").values():
@@ -85,7 +86,7 @@ def test_the_recorded_run_shows_what_the_docs_claim():
 
 @pytest.mark.parametrize("direction", results.DIRECTIONS)
 def test_the_recorded_run_beats_cudnn(direction):
-    recorded = results.recorded()
+    recorded = results.recorded("h200")
     ratios = recorded.speedups(FLASHLAB, CUDNN, direction)
     assert len(ratios) == 12
     assert min(ratios.values()) >= 0.9
@@ -98,9 +99,9 @@ def test_the_recorded_run_beats_cudnn(direction):
 
 
 def test_a_file_with_no_timings_opens_whole(tmp_path):
-    data = json.loads(results.RECORDED.read_text())
+    data = json.loads((ROOT / "flashlab/measure/h200.json").read_text())
     del data["timings"]
     (tmp_path / "run.json").write_text(json.dumps(data))
     assert results.load(tmp_path / "run.json") == dataclasses.replace(
-        results.recorded(), timings=()
+        results.recorded("h200"), timings=()
     )

@@ -5,7 +5,7 @@ import pytest
 from flashlab.measure import frontier
 from flashlab.viz import low_precision as figures
 
-H100 = frontier.recorded()
+RUN = frontier.recorded()
 
 
 def numbers(picture):
@@ -56,7 +56,7 @@ def test_the_titles_follow_the_data():
 
 
 def test_every_round_is_a_dot():
-    dots = [len(line.get_xdata()) for ax in figures.speeds(H100, True).axes for line in ax.lines]
+    dots = [len(line.get_xdata()) for ax in figures.speeds(RUN, True).axes for line in ax.lines]
     causal = [shape for shape in frontier.FP8_SHAPES if shape.causal]
-    timings = [H100.timing(name, shape) for shape in causal for name in frontier.FP8_CONTENDERS]
+    timings = [RUN.timing(name, shape) for shape in causal for name in frontier.FP8_CONTENDERS]
     assert sum(dots) == sum(len(timing.rounds) for timing in timings)
