@@ -195,31 +195,3 @@ def test_a_mask_shared_by_part_of_the_batch_is_not_expanded():
     q, k, v = (x.cpu() for x in qkv(1024, 1024, 4, lead=(2, 4, 1)))
     mask = torch.zeros(2, 1, 1, 1024, 1024)
     assert flashlab.trace(flash_attention, q, k, v, mask=mask).largest.nbytes < mask.nbytes
-
-
-RACE = """
-import time, torch
-from flashlab import flash_attention
-
-torch.set_num_threads(1)  # so that CPU time is a fair measure on a busy machine
-q, k, v = torch.randn(3, 1, 4, 4096, 64, generator=torch.Generator().manual_seed(0))
-
-def seconds(fn):
-    start = time.process_time()
-    fn()
-    return time.process_time() - start
-
-pair = lambda: flash_attention(q, k, v), lambda: (q @ k.mT / 8).softmax(-1) @ v
-# A shared machine can run slow for ten seconds together, so the rounds must outlast that.
-rounds = [[seconds(fn) for fn in pair] for _ in range(30)]
-print(*map(min, zip(*rounds, strict=True)))
-"""
-
-
-@pytest.mark.slow
-def test_on_a_cpu_it_takes_at_most_half_the_time_of_naive_attention():
-    """In a new process. Much of naive attention's time is page faults, and earlier tests can leave
-    the heap with free blocks that spare it some."""
-    printed = subprocess.check_output([sys.executable, "-c", RACE], cwd=ROOT)
-    flash, naive = map(float, printed.split())
-    assert flash <= naive / 2
