@@ -44,9 +44,8 @@ def workbook(**sheets):
 SAVED = {
     "clean": lambda rows: as_csv(rows).encode(),
     "CSV UTF-8": lambda rows: as_csv(rows).encode("utf-8-sig"),
-    "Windows": lambda rows: as_csv(rows).encode("cp1252"),
     "Unicode text": lambda rows: as_csv(rows, delimiter="\t").encode("utf-16"),
-    "semicolons": lambda rows: f"sep=;\r\n{as_csv(rows, delimiter=';')}".encode("cp1252"),
+    "semicolons": lambda rows: f"sep=;\r\n{as_csv(rows, delimiter=';')}".encode("utf-8-sig"),
     "all quoted, CR": lambda rows: as_csv(
         rows, quoting=csv.QUOTE_ALL, lineterminator="\r"
     ).encode(),
@@ -97,7 +96,7 @@ def test_unicode_is_never_taken_for_anything_else(read):
 
 
 def test_a_name_that_holds_its_other_half_and_a_long_cell_are_read_whole(read):
-    data = f"Last name,Name,Text\nLi,Lin,{'x' * 200_000}\nLi,Wei Li,a \x96 b".encode("latin-1")
+    data = f"Last name,Name,Text\nLi,Lin,{'x' * 200_000}\nLi,Wei Li,a \x96 b".encode()
     assert [each.name for each in read(data).people] == ["Lin Li", "Wei Li"]
 
 
@@ -125,6 +124,8 @@ def test_moodle_says_how_late(read, status, days):
 
 ELSEWHERE = {"shift_jis": "佐藤花子", "gbk": "王小明", "cp949": "김민준", "cp1251": "Иван Петров"}
 ELSEWHERE |= {"cp1250": "Łukasz Wójcik", "cp1253": "Ελένη", "cp1254": "Ayşe Yılmaz"}
+# Each of these is also a likely name in another code page: Dvoøák, Eglë, Muńoz.
+ELSEWHERE |= {"iso8859_2": "Dvořák", "cp1257": "Eglė", "mac_roman": "Muñoz", "cp1252": "Muñoz"}
 GERMAN = ["ID", "Vollständiger Name", "E-Mail-Adresse", "Status", "Bewertung", "Bestwertung", "…"]
 GERMAN += ["Zuletzt geändert (Abgabe)", "Zuletzt geändert (Bewertung)", "Feedback"]
 
@@ -156,6 +157,11 @@ GERMAN += ["Zuletzt geändert (Abgabe)", "Zuletzt geändert (Bewertung)", "Feedb
 def test_what_is_in_doubt_is_refused_with_its_cause(read, data, why):
     with pytest.raises(Refused, match=why):
         read(data if isinstance(data, bytes) else data.encode())
+
+
+def test_a_plain_csv_with_no_accents_is_read_whatever_saved_it(read):
+    rows = [["name", "id"], ["Ann Lee", "7"]]
+    assert read(as_csv(rows).encode("cp1250")).people == read(as_csv(rows).encode("utf-16")).people
 
 
 WORD = st.text(st.characters(categories=["Lu", "Ll", "Lo"]), min_size=2, max_size=9)

@@ -13,8 +13,6 @@ from bs4 import UnicodeDammit
 from flashlab.grading.intake.files import MB, clean, on_disk
 
 _LARGEST = 10 * MB
-# Excel's plain CSV does not say what its code page is. Read as Western, another's names have these.
-_NOT_WESTERN = re.compile(r"(?:[^\0-\x7f\xa0À-ÖØ-Üßà-ïñ-öø-ü‘’“”–—…€°]|[a-z][À-Ü]|[À-ÿ]{3})")
 _NO_TABLE = "<!doctype", "<html", "<?xml", "%pdf", "{"
 _SAVE_AGAIN = 'Save it as "CSV UTF-8" or as .xlsx'
 
@@ -35,12 +33,13 @@ def of(path: Path) -> list[Table]:
     data = on_disk(path).read(_LARGEST)
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         return list(_sheets(data))
-    decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"])
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", "latin-1"])
     text = decoded.unicode_markup or ""
     if text.lstrip().lower().startswith(_NO_TABLE) or text.count("\0") > len(text) / 10:
         raise ValueError(f"is not a table of text. {_SAVE_AGAIN}")
-    if not str(decoded.original_encoding).startswith("utf") and (odd := _NOT_WESTERN.search(text)):
-        near = text[max(odd.start() - 6, 0) : odd.end() + 6]
+    # Excel's plain CSV does not name its code page, and one byte is ø in one and ř in another.
+    if not str(decoded.original_encoding).startswith("utf"):
+        near = re.findall(".{0,9}\ufffd.{0,9}", data.decode("utf-8", "replace"))[0]
         raise ValueError(f"is not Unicode, so it is unclear what {near!r} should be. {_SAVE_AGAIN}")
     return [_cut(text, delimiter) for delimiter in "\t;|,"]
 
