@@ -1,5 +1,8 @@
 """`trace` on Triton kernels, against accesses worked out by hand."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -215,3 +218,19 @@ def test_the_result_returns_to_the_gpu():
     y = torch.zeros_like(x)
     assert trace(launcher(COPY), x, y, 8).result.equal(x)
     assert y.equal(x)
+
+
+FIRST_USE = """
+import torch, flashlab
+q = torch.zeros(16, 16)
+print(len(flashlab.trace(flashlab.flash_attention, q, q, q, backend="triton").launches))
+from triton.runtime import interpreter
+print(interpreter.InterpretedFunction.run.__module__)
+"""
+
+
+@pytest.mark.ci
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU needs no interpreter")
+def test_a_trace_that_is_the_first_to_need_triton_sees_its_kernel():
+    said = subprocess.check_output([sys.executable, "-c", FIRST_USE], text=True)
+    assert said.split() == ["1", "flashlab.kernels.interpreter.launch"]

@@ -29,7 +29,7 @@ from flashlab.kernels import autotuning
 from flashlab.kernels.interpreter import (
     arithmetic,
     formats,
-    hooks,  # noqa: F401  (`tracing/steps.py` finds it among the loaded modules)
+    hooks,
     inline_asm,
     language,
     launch,
@@ -50,7 +50,8 @@ def turn_on() -> None:
         for module in (tl.standard, tl.random, tl):
             importlib.reload(module)
     # `formats` wraps what `arithmetic` puts in place.
-    for part in launch, rewriting, language, arithmetic, formats, memory, libdevice, inline_asm:
+    for part in rewriting, language, arithmetic, formats, memory, libdevice, inline_asm, speed:
         part.install()
-    speed.install()
-    autotuning.install()
+    with hooks.launching_as_usual():  # a traced function may be the first to need Triton
+        launch.install()
+        autotuning.install()

@@ -4,7 +4,7 @@ import ast
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any, Literal, Protocol
 from unittest import mock
@@ -106,11 +106,32 @@ def around_launches(wrapper: Callable[[Callable[[], None], Any, Shape], None]) -
 @contextmanager
 def instead_of_launching(run: Callable[..., Any]) -> Iterator[None]:
     """Call `run` in place of every launch inside, compiled, interpreted or autotuned."""
-    with ExitStack() as stack:
-        for kind in (JITFunction, interpreter.InterpretedFunction, Autotuner):
-            stack.callback(setattr, kind, "run", kind.run)
-            kind.run = run
+    _set_aside.append(dict.fromkeys((JITFunction, interpreter.InterpretedFunction, Autotuner), run))
+    _exchange(_set_aside[-1])
+    try:
         yield
+    finally:
+        _exchange(_set_aside.pop())
+
+
+@contextmanager
+def launching_as_usual() -> Iterator[None]:
+    """Lift `instead_of_launching` for a while, to change what it will put back."""
+    for runs in reversed(_set_aside):
+        _exchange(runs)
+    try:
+        yield
+    finally:
+        for runs in _set_aside:
+            _exchange(runs)
+
+
+_set_aside: list[dict[Any, Any]] = []
+
+
+def _exchange(runs: dict[Any, Any]) -> None:
+    for kind, run in runs.items():
+        runs[kind], kind.run = vars(kind)["run"], run
 
 
 # These make a view, or hand their work on to `create_masked_load` and its like.
