@@ -1,7 +1,7 @@
 """Dropout with no stored mask: whether a weight is kept is a hash of its place and a seed.
 
 So any tile of the mask can be made again, in the backward pass or by another backend, whatever
-the tile sizes. kernels/portable/scores.py has the same hash in Triton.
+the tile sizes. kernels/variants/scores.py has the same hash in Triton.
 """
 
 import torch

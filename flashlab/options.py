@@ -19,7 +19,7 @@ class Options(NamedTuple):
     """
 
     mask: Tensor | None = None  # as many dimensions as q, of size 1 where it is broadcast
-    sinks: Tensor | None = None  # (batch, heads, n_q). The operator applies them, not a backend.
+    sinks: Tensor | None = None  # (batch, heads, n_q)
     slopes: Tensor | None = None  # ALiBi's, (batch, heads)
     seeds: Tensor | None = None  # dropout's, (batch, heads, 2)
     # Sequences packed end to end into a batch of one: where each starts, and where the last ends.
@@ -102,6 +102,7 @@ class Gradients(NamedTuple):
     dk: Tensor
     dv: Tensor
     dmask: Tensor | None
+    dsinks: Tensor | None = None
 
 
 class Cache(NamedTuple):

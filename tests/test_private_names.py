@@ -43,7 +43,7 @@ PRIVATE = {
             "kernels/compile.py",
             "kernels/recorded.py",
             "kernels/hopper/compat.py",
-            "kernels/portable/launch.py",
+            "kernels/launch.py",
         ),
     ),
 }

@@ -13,14 +13,14 @@ from flashlab.kernels import runtime
 from flashlab.options import Gradients, Options, Saved, unsupported
 
 TRITON_MAX_HEAD_DIM = 256
-# The fields of `Options` that a backend has taken up, in all three of its functions.
+# The fields of `Options` that a backend has taken up.
 TRITON_SUPPORTED = frozenset({
-    "mask", "slopes", "seeds", "starts_q", "starts_k", "scale", "left", "right", "softcap",
-    "dropout_p", "heads_inside", "backend", "deterministic",
+    "mask", "sinks", "slopes", "seeds", "starts_q", "starts_k", "scale", "left", "right",
+    "softcap", "dropout_p", "heads_inside", "backend", "deterministic",
 })  # fmt: skip
 TORCH_SUPPORTED = frozenset({
-    "mask", "slopes", "seeds", "starts_q", "starts_k", "scale", "left", "right", "softcap",
-    "dropout_p", "heads_inside", "backend", "deterministic",
+    "mask", "sinks", "slopes", "seeds", "starts_q", "starts_k", "scale", "left", "right",
+    "softcap", "dropout_p", "heads_inside", "backend", "deterministic",
 })  # fmt: skip
 
 

@@ -32,13 +32,14 @@ def backward(
     backend, _ = backends.choose(q, k, v, options)
     seen = k.shape[2]
     # A mask cropped to one key would be taken for one that is broadcast. Its gradient is 0.
-    dq, dk, dv, dmask = backend.backward(q, k, v, saved, do, dlse, options, with_dmask and seen > 1)
+    by_key = with_dmask and seen > 1
+    dq, dk, dv, dmask, dsinks = backend.backward(q, k, v, saved, do, dlse, options, by_key)
     for out, part in zip(whole, (dk, dv), strict=True):
         out[:, :, :seen], out[:, :, seen:] = part, 0
     if with_dmask:
         dmask = q.new_zeros((*q.shape[:3], seen)) if dmask is None else dmask
         dmask = pad(dmask, (0, n_k - seen))
-    return Gradients(dq, whole[0], whole[1], dmask)
+    return Gradients(dq, whole[0], whole[1], dmask, dsinks)
 
 
 def _crop(k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor, Options]:

@@ -139,10 +139,11 @@ def backward(
         saved = Saved(o, lse.contiguous(), None)
         dlse = None if dlse is None else end_to_end(dlse)
     backend, _ = backends.choose(q, k, v, options)
-    dq, dk, dv, _ = backend.backward(q, k, v, saved, do, dlse, options, False)
+    dq, dk, dv, _, dsinks = backend.backward(q, k, v, saved, do, dlse, options, False)
     if options.starts_q is not None:
         dq, dk, dv = (in_rows(x, batch) for x in (dq, dk, dv))
-    return Gradients(dq, dk, dv, None)
+        dsinks = None if dsinks is None else in_rows(dsinks, batch).contiguous()
+    return Gradients(dq, dk, dv, None, dsinks)
 
 
 def end_to_end(x: Tensor) -> Tensor:
@@ -168,4 +169,5 @@ def _resolve(q: Tensor, options: Options) -> Options:
     if seeds is not None:  # a row's seeds, made different for each of its documents
         row, place = starts[:-1] // q.shape[2], starts[:-1] % q.shape[2]
         seeds = seeds[row] ^ dropout.mix(place)[:, None, None]
-    return options._replace(starts_q=starts, starts_k=starts, seeds=seeds)
+    sinks = None if options.sinks is None else end_to_end(options.sinks)
+    return options._replace(starts_q=starts, starts_k=starts, seeds=seeds, sinks=sinks)

@@ -111,7 +111,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"flash_attention has no argument {unknown[0]!r}")
     q, k, v, checked = prepare(q, k, v, **options, seeded=False)
-    backend, reason = backends.choose(q, k, v, checked._replace(sinks=None))
+    backend, reason = backends.choose(q, k, v, checked)
     return Explanation(backend.name, reason)
 
 

@@ -80,8 +80,6 @@ def passes(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
 
 def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Saved:
     """The forward pass itself, for a caller that needs no graph."""
-    if options.sinks is not None:
-        return sinks.absorb(forward(q, k, v, options._replace(sinks=None)), options.sinks)
     return passes(q, k, v, options).forward(q, k, v, options)
 
 
@@ -104,16 +102,15 @@ def _backward(*args: Any) -> Results:
     saved = Saved(o, lse, lse_residual if options.additive else None)
     if dlse is not None:  # whatever was computed from an lse of -inf may send back NaN
         dlse = dlse.masked_fill(saved.lse.isneginf(), 0)
-    dsinks, of_keys = None, dlse  # with no sink, a row's ds adds up to its dlse
-    if options.sinks is not None:
-        dsinks, of_keys = (x.contiguous() for x in sinks.gradients(saved, do, dlse, options.sinks))
-        saved, options = sinks.for_backend(saved), options._replace(sinks=None)
     backend = passes(q, k, v, options)
     mask = options.mask if with_dmask else None
     by_key = mask is not None and mask.shape[-1] != 1
-    dq, dk, dv, dmask = backend.backward(q, k, v, saved, do, dlse, options, by_key)
+    dq, dk, dv, dmask, dsinks = backend.backward(q, k, v, saved, do, dlse, options, by_key)
     if mask is not None:
         if dmask is None:  # one number is added to all of a row's keys
+            of_keys = dlse  # with no sink, a row's ds adds up to its dlse
+            if options.sinks is not None:
+                of_keys = sinks.gradients(saved, do, dlse, options.sinks).keys
             dmask = (torch.zeros_like(saved.lse) if of_keys is None else of_keys)[..., None]
         dmask = dmask.sum_to_size(mask.shape).to(mask.dtype).contiguous()
     return dq, dk, dv, dmask, dsinks

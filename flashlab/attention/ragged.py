@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from flashlab.attention import tiled
+from flashlab.attention import sinks, tiled
 from flashlab.inputs import statistics_dtype
 from flashlab.options import Cache, Gradients, Options, Saved
 from flashlab.pattern import Band
@@ -15,6 +15,8 @@ Span = tuple[slice, slice, slice]  # one sequence's part of a packed tensor
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Saved:
+    if options.sinks is not None:
+        return sinks.absorb(forward(q, k, v, options._replace(sinks=None)), options.sinks)
     if options.starts_q is None or options.starts_k is None:
         return tiled.forward(q, k, v, options)
     o, lse = _unseen(q, v, options)
@@ -34,13 +36,17 @@ def backward(
     with_dmask: bool,
 ) -> Gradients:
     """`dmask` may be left unsummed over dimensions in which the mask is broadcast."""
+    if options.sinks is not None:
+        dsinks = sinks.gradients(saved, do, dlse, options.sinks).sink.contiguous()
+        saved, options = sinks.for_the_keys(saved), options._replace(sinks=None)
+        return backward(q, k, v, saved, do, dlse, options, with_dmask)._replace(dsinks=dsinks)
     if options.starts_q is None or options.starts_k is None:
         return tiled.backward(q, k, v, saved, do, dlse, options, with_dmask)
     dq, dk, dv = (options.empty(x, x.shape[3]).zero_() for x in (q, k, v))
     for rows, cols, own in _sequences(options.starts_q, options.starts_k, options):
         part = Saved(saved.o[rows], saved.lse[rows], None)
         its_dlse = None if dlse is None else dlse[rows]
-        dq[rows], dk[cols], dv[cols], _ = tiled.backward(
+        dq[rows], dk[cols], dv[cols], *_ = tiled.backward(
             q[rows], k[cols], v[cols], part, do[rows], its_dlse, own, False
         )
     return Gradients(dq, dk, dv, None)

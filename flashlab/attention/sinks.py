@@ -1,7 +1,7 @@
-"""Attention sinks, on any backend. A sink is one more score in each row, whose value is 0.
+"""Attention sinks in PyTorch. A sink is one more score in each row, whose value is 0.
 
-So it only adds `exp(sink)` to the row's sum: `o` shrinks, and `lse` grows. Given those two, a
-backend's backward pass rebuilds the right weights with no knowledge of the sink.
+So it only adds `exp(sink)` to the row's sum: `o` shrinks, and `lse` grows. Given those two, the
+backward pass rebuilds the right weights with no knowledge of the sink.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from flashlab.options import Saved
 
 
 def absorb(saved: Saved, sinks: Tensor) -> Saved:
-    """A backend's results, with each row's sink in its sum. `o` changes in place."""
+    """The results, with each row's sink in its sum. `o` changes in place."""
     o, lse, residual = saved
     no_keys = lse.isneginf()
     m = torch.maximum(lse, sinks).nan_to_num_(torch.nan, neginf=0)
@@ -26,7 +26,7 @@ def absorb(saved: Saved, sinks: Tensor) -> Saved:
     return saved
 
 
-def for_backend(saved: Saved) -> Saved:
+def for_the_keys(saved: Saved) -> Saved:
     """A row with no key has its sink for `lse`. One at `finfo.min` would overflow in base 2."""
     if saved.lse_residual is not None:  # then `lse` is subtracted before the change of base
         return saved

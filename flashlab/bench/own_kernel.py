@@ -44,7 +44,7 @@ def backward_passes() -> dict[str, Pass]:
 
 def _switches(changes: faster.Changes, last: str, head_dim: int) -> dict[str, Any]:
     """All the changes up to `last`. One that is a table is looked up by head dimension."""
-    from flashlab.kernels.portable.table import Tiles
+    from flashlab.kernels.launch import Tiles
 
     made = list(changes.values())[: list(changes).index(last) + 1]
     return {

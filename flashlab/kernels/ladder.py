@@ -9,10 +9,9 @@ from torch import Tensor
 
 from flashlab.kernels.basic.limits import check_launch
 from flashlab.kernels.basic.tiles import load_tile, store_tile, visible
+from flashlab.kernels.launch import Tiles, launch
 from flashlab.kernels.portable import memory
-from flashlab.kernels.portable.launch import launch
-from flashlab.kernels.portable.scores import LOG2_E
-from flashlab.kernels.portable.table import Tiles
+from flashlab.kernels.variants.scores import LOG2_E
 
 
 class Rung(NamedTuple):

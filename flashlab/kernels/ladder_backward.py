@@ -11,10 +11,9 @@ from flashlab.kernels.basic.backward import triton_delta
 from flashlab.kernels.basic.limits import check_backward
 from flashlab.kernels.basic.tiles import store_tile
 from flashlab.kernels.ladder import fetch
+from flashlab.kernels.launch import Tiles, launch
 from flashlab.kernels.portable import memory
-from flashlab.kernels.portable.launch import launch
-from flashlab.kernels.portable.scores import LOG2_E
-from flashlab.kernels.portable.table import Tiles
+from flashlab.kernels.variants.scores import LOG2_E
 
 
 class BackwardRung(NamedTuple):

@@ -130,7 +130,7 @@ def test_the_forward_only_attentions_refuse_a_new_option(monkeypatch, attend, ba
 
 def test_a_backend_supports_all_that_those_it_stands_in_for_do():
     assert hopper.SUPPORTED <= backends.TRITON_SUPPORTED <= backends.TORCH_SUPPORTED
-    assert set(Options._fields) - {"documents", "sinks"} == backends.TORCH_SUPPORTED
+    assert set(Options._fields) - {"documents"} == backends.TORCH_SUPPORTED
 
 
 def test_the_operators_schema_has_every_option():

@@ -71,8 +71,7 @@ def specializations_by_key(calls):
     """For each key, what Triton would compile the launches that have it for."""
     import triton
 
-    from flashlab.kernels.portable.launch import cache_key
-    from flashlab.kernels.portable.table import Tiles
+    from flashlab.kernels.launch import Tiles, cache_key
 
     found = {}
 
@@ -97,7 +96,7 @@ def test_launches_that_triton_would_compile_differently_have_different_keys(call
 
 def test_only_a_launch_with_a_new_key_or_an_observer_goes_through_triton(monkeypatch):
     runtime.require()
-    from flashlab.kernels.portable import launch, table
+    from flashlab.kernels import launch
 
     monkeypatch.setattr(launch, "_compiled", {})
     monkeypatch.setattr(launch, "_this_thread", SimpleNamespace(has_context=True))
@@ -112,9 +111,9 @@ def test_only_a_launch_with_a_new_key_or_an_observer_goes_through_triton(monkeyp
     code = through_triton.return_value
 
     for n in (3, 5, 16):
-        launch.launch(kernel, 7, like, table.Tiles(16, 16, 4, 1), n)
+        launch.launch(kernel, 7, like, launch.Tiles(16, 16, 4, 1), n)
     with runtime.dry_run():
-        launch.launch(kernel, 7, like, table.Tiles(16, 16, 4, 1), 9)
+        launch.launch(kernel, 7, like, launch.Tiles(16, 16, 4, 1), 9)
     assert [call.args for call in through_triton.call_args_list] == [(3,), (16,), (9,)]
     no_hooks = None, None, None
     code.run.assert_called_once_with(

@@ -13,7 +13,7 @@ from flashlab.attention.forward_only import fp8_attention, rotation_signs
 from flashlab.attention.verified import Reference
 from flashlab.bench.meters import Meter
 from flashlab.bench.rounds import BUDGET_MS, require_right, running_order
-from flashlab.kernels.portable.table import Tiles
+from flashlab.kernels.launch import Tiles
 from flashlab.measure import frontier
 from flashlab.measure.frontier import IDEAS, ONE_PRODUCT, Shape, Timing
 from flashlab.options import Options

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from flashlab.kernels import runtime
 from flashlab.kernels.fp8.quantize import BLOCK, Quantized, interleave_keys
+from flashlab.kernels.launch import Tiles, launch
 from flashlab.kernels.portable import memory, tile
-from flashlab.kernels.portable.band import Band, key_tiles, visible
-from flashlab.kernels.portable.launch import launch
-from flashlab.kernels.portable.scores import LOG2_E
-from flashlab.kernels.portable.table import Tiles
+from flashlab.kernels.variants import packed
+from flashlab.kernels.variants.band import Band, key_tiles, visible
+from flashlab.kernels.variants.scores import LOG2_E
 from flashlab.options import Options
 
 LIFT = tl.constexpr(math.log2(448))  # a tile's largest weight goes to the top of e4m3
@@ -42,7 +42,7 @@ def fp8_kernel(
 ):  # fmt: skip
     batch, head, index = tile.locate(heads, n_tiles)
     i = (n_tiles - 1 - index) * block_q  # last first: under a causal mask it has the most to do
-    span, band, key_head = tile.Span(batch, 0, 0, 0), Band(n_q, n_k, None, right), head // group
+    span, band, key_head = packed.Span(batch, 0, 0, 0), Band(n_q, n_k, None, right), head // group
     rows = i + tl.arange(0, block_q)
     q = tile.load(Q, span, head, i)
     flat_head, in_tile = (batch * heads + head).to(tl.int64), tl.arange(0, block)

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from flashlab.kernels.launch import Tiles, launch
 from flashlab.kernels.portable import memory, tile
-from flashlab.kernels.portable.launch import launch
-from flashlab.kernels.portable.table import Tiles
+from flashlab.kernels.variants import packed
 
 BLOCK = 128  # keys in a tile, which share a scale if they can
 TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
@@ -47,7 +47,7 @@ def quantize_kernel(
     block: tl.constexpr,
 ):  # fmt: skip
     batch, head, index = tile.locate(heads, n_tiles)
-    span = tile.Span(batch, 0, 0, 0)
+    span = packed.Span(batch, 0, 0, 0)
     x = tile.load(X, span, head, index * block)
     if SIGNS is not None:
         signs = SIGNS.load([0, 0, 0, 0])

@@ -36,7 +36,7 @@ from flashlab.kernels.hopper.layouts import (
 from flashlab.kernels.hopper.ring import Ring, buffers, matrix, ring_of, send
 from flashlab.kernels.hopper.schedule import Schedule
 from flashlab.kernels.hopper.softmax import HUGE
-from flashlab.kernels.portable.scores import LOG2_E
+from flashlab.kernels.variants.scores import LOG2_E
 
 
 @record

@@ -12,9 +12,8 @@ from flashlab.kernels.hopper.forward import forward_kernel
 from flashlab.kernels.hopper.postprocess import postprocess_kernel
 from flashlab.kernels.hopper.preprocess import SUMS_PER_TILE, preprocess_kernel
 from flashlab.kernels.hopper.schedule import count_jobs
+from flashlab.kernels.launch import Tiles, launch
 from flashlab.kernels.portable import memory
-from flashlab.kernels.portable.launch import launch
-from flashlab.kernels.portable.table import Tiles
 from flashlab.options import Gradients, Options, Saved
 
 # In shared memory, a tile's rows are shuffled in pieces of 16 bytes so that no two share a bank.

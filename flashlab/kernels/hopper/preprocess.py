@@ -7,7 +7,7 @@ warp group of the backward kernel, in the order of `layouts.as_held`.
 import triton
 import triton.language as tl
 
-from flashlab.kernels.portable.scores import LOG2_E
+from flashlab.kernels.variants.scores import LOG2_E
 
 SUMS_PER_TILE = tl.constexpr(2 * 64 * 64)
 

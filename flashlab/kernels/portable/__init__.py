@@ -6,11 +6,12 @@ own. Tile sizes come from a table. One set of kernels serves every option, and a
 used is compiled out. In reading order:
 
     forward    the loop; `backward` and `decode` have the other kernels
-    band       which tiles are skipped, whole or on an edge
-    scores     masks, ALiBi, softcap and dropout on one tile
+    loops      which tiles are whole, and which are on an edge
+    softmax    one step of online softmax
     tile       where a tile lies; `memory` has the tensor descriptors that move it
     table      tile sizes for each GPU
-    launch     the launch itself, which reuses a compiled kernel to save host time
+
+What each option does is in `kernels/variants/`.
 """
 
 from flashlab.kernels import runtime

@@ -8,10 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashlab.kernels.portable import memory, scores, table, tile
-from flashlab.kernels.portable.band import Band, key_tiles, loop, position, query_tiles, sides
-from flashlab.kernels.portable.launch import launch
-from flashlab.kernels.portable.scores import LOG2_E, keep, score_mod
+from flashlab.kernels.launch import launch
+from flashlab.kernels.portable import memory, table, tile
+from flashlab.kernels.portable.loops import loop, position
+from flashlab.kernels.variants import masks, packed, scores, sinks
+from flashlab.kernels.variants.band import Band, key_tiles, query_tiles, sides
+from flashlab.kernels.variants.scores import LOG2_E, keep, mask_mod, score_mod
 from flashlab.options import Gradients, Options, Saved
 
 
@@ -44,7 +46,8 @@ def statistics(BASE, RESIDUAL, DELTA, at):
 
 @triton.jit(do_not_specialize=(*tile.SIZES, *tile.GIVEN, "group", "LSE", "DLSE"))
 def dq_kernel(
-    Q, K, V, O, DO, DQ, LSE, LSE_RESIDUAL, DLSE, BASE, RESIDUAL, DELTA, STARTS_Q, STARTS_K,
+    Q, K, V, O, DO, DQ, LSE, LSE_RESIDUAL, DLSE, DSINKS, lists,
+    BASE, RESIDUAL, DELTA, STARTS_Q, STARTS_K,
     extras, scale, heads, group, n_q, n_k, left, right, count, n_tiles, step: tl.constexpr,
     block_q: tl.constexpr, block_k: tl.constexpr, EARLY: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -55,7 +58,7 @@ def dq_kernel(
     """
     batch, head, index = tile.locate(heads, n_tiles)
     slot = (n_tiles - 1 - index) * block_q  # last first: under a causal mask it has the most to do
-    queries, keys, i = tile.find(batch, slot, STARTS_Q, STARTS_K, count, n_q, n_k, step)
+    queries, keys, i = packed.find(batch, slot, STARTS_Q, STARTS_K, count, n_q, n_k, step)
     if STARTS_Q is not None:  # noqa: SIM102  (the first is settled as it compiles)
         if (i < 0) | (i // step * step >= queries.length):
             return
@@ -69,29 +72,39 @@ def dq_kernel(
     if DLSE is not None:  # the gradient of lse with respect to the scores is p
         delta -= tl.load(DLSE + at, mask=real, other=0.0)
     lse = tl.load(LSE + at, mask=real, other=float("-inf"))
+    residual = tl.zeros_like(lse)
+    if RESIDUAL is not None:
+        residual = tl.load(LSE_RESIDUAL + at, mask=real, other=0.0)
+    if DSINKS is not None:
+        sink = sinks.load(extras, batch, head, queries.start + rows, real)
+        tl.store(DSINKS + at, sinks.gradient(sink, lse, residual, delta), mask=real)
+        if RESIDUAL is None:
+            lse = tl.where(lse < sinks.LOWEST, float("-inf"), lse)
     # +inf gives p = 0 to a row that saw no key, and to the padding, with no mask in any loop.
     base = tl.where(lse == float("-inf"), float("inf"), lse * LOG2_E if RESIDUAL is None else lse)
     delta = tl.where(lse == float("-inf"), 0.0, delta)
     padded = flat_head * n_tiles * block_q + slot + tl.arange(0, block_q)
     tl.store(BASE + padded, base)
     tl.store(DELTA + padded, delta)
-    residual = delta  # not read
     if RESIDUAL is not None:
-        residual = tl.load(LSE_RESIDUAL + at, mask=real, other=0.0)
         tl.store(RESIDUAL + padded, residual)
 
     dq = tl.zeros(q.shape, tl.float32)
     tiles = key_tiles(i, band, block_q, block_k)
+    LIST = None
+    if lists.LISTS is not None:  # a tile that is all padding has no list, and any other will do
+        LIST = masks.find(lists, batch, head, tl.minimum(i, n_q - 1) // block_q)
     for edge in tl.static_range(2):  # unrolled: one loop with no band to check in it, and one with
-        first, last = loop(tiles, edge, left is not None, True)
+        first, last = loop(tiles, LIST, block_k, edge, left is not None, True)
         for t in range(first, last, block_k):
-            j = position(t, tiles, edge and left is not None)
+            j = position(t, tiles, LIST, block_k, edge and left is not None)
             cols = (tl.multiple_of(j, block_k) + tl.arange(0, block_k))[None, :]
             k, v = tile.load(K, keys, key_head, j), tile.load(V, keys, key_head, j)
             dots = tl.dot(q, k.T, input_precision=PRECISION)
             s, gain = score_mod(
-                dots, scale, extras, sequence, head, rows[:, None], cols, band, edge, EARLY
+                dots, scale, extras, sequence, head, rows[:, None], cols, band, EARLY
             )
+            s = mask_mod(s, extras, sequence, head, rows[:, None], cols, band, edge, LIST)
             p = weights(s, scale, base[:, None], residual[:, None], RESIDUAL, EARLY)
             dp = tl.dot(do, v.T, input_precision=PRECISION)
             _, ds = gradient(p, dp, delta[:, None], extras, sequence, head, rows[:, None], cols)
@@ -101,7 +114,7 @@ def dq_kernel(
 
 @triton.jit(do_not_specialize=(*tile.SIZES, *tile.GIVEN))
 def dkdv_kernel(
-    Q, K, V, DO, DK, DV, BASE, RESIDUAL, DELTA, STARTS_Q, STARTS_K, extras, scale,
+    Q, K, V, DO, DK, DV, lists, BASE, RESIDUAL, DELTA, STARTS_Q, STARTS_K, extras, scale,
     heads, group, n_q, n_k, left, right, count, n_tiles, n_padded, step: tl.constexpr,
     block_q: tl.constexpr, block_k: tl.constexpr, EARLY: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -111,7 +124,7 @@ def dkdv_kernel(
     next product from registers. Keys past the end need no hiding: their rows are never stored.
     """
     batch, key_head, index = tile.locate(heads // group, n_tiles)
-    keys, queries, j = tile.find(
+    keys, queries, j = packed.find(
         batch, index * block_k, STARTS_K, STARTS_Q, count, n_k, n_q, block_k
     )
     if STARTS_K is not None:  # noqa: SIM102  (the first is settled as it compiles)
@@ -126,18 +139,22 @@ def dkdv_kernel(
     for member in range(group):
         head = key_head * group + member
         first_row = (batch * heads + head).to(tl.int64) * n_padded
-        first_row += tile.slot(queries.start, queries.packed, step)
-        for edge in tl.static_range(1 if left is None and right is None else 2):
-            first, last = loop(tiles, edge, right is not None, left is not None)
+        first_row += packed.slot(queries.start, queries.packed, step)
+        LIST = None if lists.LISTS is None else masks.find(lists, batch, head, index)
+        for edge in tl.static_range(1 if left is None and right is None and LIST is None else 2):
+            first, last = loop(tiles, LIST, block_q, edge, right is not None, left is not None)
             for t in range(first, last, block_q):
-                i = position(t, tiles, edge and left is not None and right is not None)
+                i = position(
+                    t, tiles, LIST, block_q, edge and left is not None and right is not None
+                )
                 rows = tl.multiple_of(i, block_q) + tl.arange(0, block_q)
                 q, do = tile.load(Q, queries, head, i), tile.load(DO, queries, head, i)
                 base, residual, delta = statistics(BASE, RESIDUAL, DELTA, first_row + rows)
                 dots = tl.dot(k, q.T, input_precision=PRECISION)
                 s, gain = score_mod(
-                    dots, scale, extras, sequence, head, rows[None, :], cols, band, edge, EARLY
+                    dots, scale, extras, sequence, head, rows[None, :], cols, band, EARLY
                 )
+                s = mask_mod(s, extras, sequence, head, rows[None, :], cols, band, edge, LIST)
                 p = weights(s, scale, base[None, :], residual[None, :], RESIDUAL, EARLY)
                 dp = tl.dot(v, do.T, input_precision=PRECISION)
                 p, ds = gradient(p, dp, delta[None, :], extras, sequence, head, rows[None, :], cols)
@@ -171,7 +188,7 @@ def dmask_kernel(
     total = tl.zeros([block_q, block_k], tl.float32)
     for sharer in range(batches * members):
         batch, head = own_batch + sharer // members, own_head + sharer % members
-        span = tile.Span(batch, 0, 0, 0)
+        span = packed.Span(batch, 0, 0, 0)
         k, v = tile.load(K, span, head // group, j), tile.load(V, span, head // group, j)
         for i in range(first, last, block_q):
             rows = (i + tl.arange(0, block_q))[:, None]
@@ -179,7 +196,8 @@ def dmask_kernel(
             at = (batch * heads + head).to(tl.int64) * n_padded + rows
             base, residual, delta = statistics(BASE, RESIDUAL, DELTA, at)
             dots = tl.dot(q, k.T, input_precision=PRECISION)
-            s, _gain = score_mod(dots, scale, extras, batch, head, rows, cols, band, True, True)
+            s, _gain = score_mod(dots, scale, extras, batch, head, rows, cols, band, True)
+            s = mask_mod(s, extras, batch, head, rows, cols, band, True, None)
             p = weights(s, scale, base, residual, RESIDUAL, True)
             dp = tl.dot(do, v.T, input_precision=PRECISION)
             _p, ds = gradient(p, dp, delta, extras, batch, head, rows, cols)
@@ -207,10 +225,10 @@ def backward(
     """For non-empty `(batch, heads, length, head_dim)` tensors with any strides."""
     q, k, v, o, do = map(memory.readable, (q, k, v, saved.o, do))
     (batch, heads, n_q, d), (_, key_heads, n_k, d_v) = q.shape, v.shape
-    extras, count = scores.extras(options), memory.count(options)
-    _, for_dq, for_dkdv = table.choose(q, v, extras is not scores.NONE)
+    extras, count = scores.extras(options), packed.count(options)
+    _, for_dq, for_dkdv = table.choose(q, v, scores.in_the_loop(options))
     step = max(for_dq.block_q, for_dkdv.block_q)
-    n_padded = memory.slots(n_q, count, step) * step
+    n_padded = packed.slots(n_q, count, step) * step
     base, delta = (saved.lse.new_empty((batch, heads, n_padded)) for _ in range(2))
     residual = torch.empty_like(base) if options.additive else None
     given = saved.lse, saved.lse_residual, dlse
@@ -221,20 +239,23 @@ def backward(
     def described(rows: int, *tensors: Tensor) -> list[object]:
         return [memory.describe(x, rows, count) for x in tensors]
 
+    dsinks = None if options.sinks is None else base.new_empty(saved.lse.shape)
     dq, (rows, cols, _, _) = memory.writable(q, d, options), for_dq
     launch(
         dq_kernel, batch * heads * n_padded // rows, q, for_dq,
         *described(rows, q), *described(cols, k, v), *described(rows, o, do, dq),
-        *(x if x is None else x.contiguous() for x in given), *shared, *sizes,
+        *(x if x is None else x.contiguous() for x in given), dsinks,
+        masks.where_it_pays(options, n_q, n_k, rows, cols), *shared, *sizes,
         count, n_padded // rows, step, rows, cols, early, precision,
     )  # fmt: skip
     dk, dv = memory.writable(k, d, options), memory.writable(v, d_v, options)
     rows, cols, _, _ = for_dkdv
-    n_tiles = memory.slots(n_k, count, cols)
+    n_tiles = packed.slots(n_k, count, cols)
     inputs = *described(rows, q), *described(cols, k, v), *described(rows, do)
     launch(
         dkdv_kernel, batch * key_heads * n_tiles, q, for_dkdv,
-        *inputs, *described(cols, dk, dv), *shared, *sizes,
+        *inputs, *described(cols, dk, dv),
+        masks.where_it_pays(options, n_q, n_k, cols, rows, turned=True), *shared, *sizes,
         count, n_tiles, n_padded, step, rows, cols, early, precision,
     )  # fmt: skip
     dmask = None
@@ -249,4 +270,4 @@ def backward(
             batch // dmask.shape[0], heads // dmask.shape[1], by_row, rows, cols, precision,
         )  # fmt: skip
     dq, dk, dv = (memory.unpadded(x, options) for x in (dq, dk, dv))
-    return Gradients(dq, dk, dv, dmask)
+    return Gradients(dq, dk, dv, dmask, dsinks)

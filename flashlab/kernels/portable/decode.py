@@ -10,13 +10,15 @@ import triton.language as tl
 from torch import Tensor
 
 from flashlab.kernels import runtime
-from flashlab.kernels.portable import memory, scores, table
-from flashlab.kernels.portable.band import Band, sides
-from flashlab.kernels.portable.launch import launch
-from flashlab.kernels.portable.scores import LOG2_E, score_mod, softmax_step
+from flashlab.kernels.launch import Tiles, launch
+from flashlab.kernels.portable import memory, table
+from flashlab.kernels.portable.softmax import softmax_step
+from flashlab.kernels.variants import scores, sinks
+from flashlab.kernels.variants.band import Band, sides
+from flashlab.kernels.variants.scores import LOG2_E, mask_mod, score_mod
 from flashlab.options import MAX_SPLITS, Cache, Options
 
-MERGE = table.Tiles(MAX_SPLITS, 32, 4, 1)  # a program of the merge has every split of 32 columns
+MERGE = Tiles(MAX_SPLITS, 32, 4, 1)  # a program of the merge has every split of 32 columns
 
 
 @triton.jit
@@ -85,19 +87,26 @@ def split_kernel(
         k = _load(K, k_strides, home, key_head, place, cols < end, d, block_d)
         dots = tl.dot(q, k.T, input_precision=PRECISION)
         s, _ = score_mod(
-            dots, scale, extras, batch, heads[:, None], rows[:, None], cols[None, :], band,
-            True, EARLY,
-        )  # fmt: skip
+            dots, scale, extras, batch, heads[:, None], rows[:, None], cols[None, :], band, EARLY
+        )
+        s = mask_mod(
+            s, extras, batch, heads[:, None], rows[:, None], cols[None, :], band, True, None
+        )
         p, alpha, m, l = softmax_step(s, m, l, late * LOG2_E, True)
         v = _load(V, v_strides, home, key_head, place, cols < end, d_v, block_v)
         acc = tl.dot(p.to(v.dtype), v, alpha[:, None] * acc, input_precision=PRECISION)
 
     l = tl.where(l == 0, 1.0, l)  # a row that saw no key ends with o = 0 and lse = -inf
+    lse, factor = m * late + tl.log(l), 1 / l
+    if extras.SINKS is not None:  # it counts among the first split's keys
+        sink = sinks.load(extras, batch, heads, rows, rows < n_q)
+        kept, lse, _residual = sinks.absorb(tl.where(split == 0, sink, float("-inf")), lse, 0.0)
+        factor *= kept
     at = ((batch.to(tl.int64) * key_heads * group + heads) * n_q + rows) * splits + split
     dims = tl.arange(0, block_v)[None, :]
     inside = (rows < n_q)[:, None] & (dims < d_v)
-    tl.store(O + at[:, None] * d_v + dims, acc * (1 / l)[:, None], mask=inside)
-    tl.store(LSE + at, m * late + tl.log(l), mask=rows < n_q)
+    tl.store(O + at[:, None] * d_v + dims, acc * factor[:, None], mask=inside)
+    tl.store(LSE + at, lse, mask=rows < n_q)
 
 
 @triton.jit(do_not_specialize=("splits",))

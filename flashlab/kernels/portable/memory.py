@@ -17,16 +17,6 @@ def padded_dim(head_dim: int) -> int:
     return max(16, 1 << (head_dim - 1).bit_length())
 
 
-def count(options: Options) -> int | None:
-    """How many sequences are packed, or None for a dense batch."""
-    return None if options.starts_q is None else options.starts_q.shape[0] - 1
-
-
-def slots(length: int, count: int | None, step: int) -> int:
-    """How many steps cover a head. Packed sequences each take whole ones: see `tile.slot`."""
-    return -(-length // step) if count is None else length // step + count + 1
-
-
 def writable(like: Tensor, head_dim: int, options: Options) -> Tensor:
     """A new `(batch, heads, length, head_dim)` tensor, its rows padded if a descriptor needs it."""
     padding = -head_dim % (ALIGNMENT // like.element_size())

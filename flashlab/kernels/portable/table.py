@@ -6,13 +6,7 @@ import torch
 from torch import Tensor
 
 from flashlab.kernels import runtime
-
-
-class Tiles(NamedTuple):
-    block_q: int
-    block_k: int
-    num_warps: int
-    num_stages: int
+from flashlab.kernels.launch import Tiles
 
 
 class Plan(NamedTuple):

@@ -6,12 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from flashlab import softmax_ideas
-from flashlab.kernels.portable import memory, scores, table, tile
-from flashlab.kernels.portable.band import Band, key_tiles, loop, visible
-from flashlab.kernels.portable.launch import launch
-from flashlab.kernels.portable.scores import LOG2_E
-from flashlab.kernels.portable.table import Tiles
+from flashlab.kernels.launch import Tiles, launch
+from flashlab.kernels.portable import memory, table, tile
+from flashlab.kernels.portable.loops import loop
 from flashlab.kernels.tensorized import ideas as idea
+from flashlab.kernels.variants import packed, scores
+from flashlab.kernels.variants.band import Band, key_tiles, visible
+from flashlab.kernels.variants.scores import LOG2_E
 from flashlab.options import Options
 from flashlab.softmax_ideas import Ideas
 
@@ -27,7 +28,7 @@ def tensorized_kernel(
 ):  # fmt: skip
     batch, head, index = tile.locate(heads, n_tiles)
     i = (n_tiles - 1 - index) * block_q  # last first: under a causal mask it has the most to do
-    span, band = tile.Span(batch, 0, 0, 0), Band(n_q, n_k, None, right)
+    span, band = packed.Span(batch, 0, 0, 0), Band(n_q, n_k, None, right)
     rows = i + tl.arange(0, block_q)
     q = tile.load(Q, span, head, i)
     m = tl.full([block_q], float("-inf"), tl.float32)  # each row's true maximum
@@ -39,7 +40,7 @@ def tensorized_kernel(
 
     tiles = key_tiles(i, band, block_q, block_k)
     for edge in tl.static_range(2):  # unrolled: one loop with no mask in it, and one with
-        first, last = loop(tiles, edge, False, True)
+        first, last = loop(tiles, None, block_k, edge, False, True)
         for j in range(first, last, block_k):
             s = tl.dot(q, tile.load(K, span, head // group, j).T)
             if EARLY:

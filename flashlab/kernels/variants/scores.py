@@ -1,17 +1,17 @@
 """What the options do to a tile of scores and of weights, for every kernel alike.
 
-An option that is not used is None in `Extras`. Triton settles `is None` as it compiles, so that
-option leaves no instruction behind. `rows`, `cols` and `head` broadcast against the tile, which
-may therefore be transposed, or hold several heads.
+`rows`, `cols` and `head` broadcast against the tile, which may therefore be transposed, or hold
+several heads.
 """
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from flashlab import dropout
-from flashlab.kernels.portable.band import visible
+from flashlab.kernels.variants.band import visible
 from flashlab.options import Options
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -25,6 +25,10 @@ class Extras(NamedTuple):
     """
 
     softcap: Any = None
+    SINKS: Any = None
+    sinks_batch: Any = None
+    sinks_head: Any = None
+    sinks_row: Any = None
     SLOPES: Any = None
     slopes_batch: Any = None
     slopes_head: Any = None
@@ -45,13 +49,9 @@ NONE = Extras()
 
 
 def extras(options: Options) -> Extras:
-    mask, slopes, seeds = options.mask, options.slopes, options.seeds
-    if mask is None and slopes is None and seeds is None and options.softcap is None:
+    mask, sinks, slopes, seeds = options[:4]
+    if sinks is None and not in_the_loop(options):
         return NONE
-    alibi: tuple[Any, ...] = (None,) * 3
-    if slopes is not None:
-        slopes = slopes.resolve_neg()
-        alibi = slopes, *slopes.stride()
     masking: tuple[Any, ...] = (None,) * 5
     if mask is not None:
         mask = mask.resolve_neg()  # a view may only be marked as negated
@@ -63,7 +63,17 @@ def extras(options: Options) -> Extras:
     if seeds is not None:
         p = options.dropout_p
         dropping = seeds, *seeds.stride(), dropout.threshold(p), dropout.dropout_scale(p)
-    return Extras(options.softcap, *alibi, *masking, *dropping)
+    return Extras(options.softcap, *_strided(sinks, 3), *_strided(slopes, 2), *masking, *dropping)
+
+
+def _strided(x: Tensor | None, ndim: int) -> tuple[Any, ...]:
+    return (None,) * (1 + ndim) if x is None else (x := x.resolve_neg(), *x.stride())
+
+
+def in_the_loop(options: Options) -> bool:
+    """Whether there is a mask, ALiBi, a softcap or dropout."""
+    mask, _, slopes, seeds = options[:4]
+    return not (mask is None and slopes is None and seeds is None and options.softcap is None)
 
 
 def scaled_early(options: Options) -> bool:
@@ -76,13 +86,8 @@ def scaled_early(options: Options) -> bool:
 
 
 @triton.jit
-def score_mod(
-    dots, scale, extras, batch, head, rows, cols, band, edge: tl.constexpr, EARLY: tl.constexpr
-):
-    """Scores from the products q·k, -inf where hidden, and the slope of the softcap at each.
-
-    Only a tile on an `edge` of the band, or of the keys, is checked against it.
-    """
+def score_mod(dots, scale, extras, batch, head, rows, cols, band, EARLY: tl.constexpr):
+    """Scores from the products q·k, and each one's derivative by the scaled product."""
     scores, gain = dots, 1.0
     if extras.softcap is not None:
         t = _tanh(dots * (scale / extras.softcap))
@@ -93,7 +98,16 @@ def score_mod(
         slope = tl.load(extras.SLOPES + batch * extras.slopes_batch + head * extras.slopes_head)
         place = rows + (band.n_k - band.n_q)
         scores -= slope * tl.abs(cols - place).to(tl.float32)
-    if extras.MASK is not None:
+    return scores, gain
+
+
+@triton.jit
+def mask_mod(scores, extras, batch, head, rows, cols, band, edge: tl.constexpr, LIST):
+    """`scores`, -inf where hidden. Only a tile on an `edge` is checked against the band.
+
+    With a `LIST` of tiles, any that the mask hides a part of is on an edge.
+    """
+    if extras.MASK is not None and (edge or LIST is None):
         mask = _mask_tile(extras, batch, head, rows, cols, band, edge)
         if mask.dtype.is_floating():
             scores += mask.to(tl.float32)
@@ -101,7 +115,7 @@ def score_mod(
             scores = tl.where(mask != 0, scores, float("-inf"))
     if edge:
         scores = tl.where(visible(rows, cols, band), scores, float("-inf"))
-    return scores, gain
+    return scores
 
 
 @triton.jit
@@ -122,21 +136,6 @@ def _tanh(x):
     far = (1 - e) / (1 + e)
     near = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     return tl.where(square < 1 / 16, x * near, tl.where(x < 0, -far, far))
-
-
-@triton.jit
-def softmax_step(scores, m, l, unit, check_inf: tl.constexpr):
-    """One step of online softmax: `(p, alpha, m, l)`. `unit` turns a score into a power of 2.
-
-    Subtracting the maximum first makes the largest exponent exactly 0. A fused
-    `score * unit - m` is off by a rounding error, which can overflow exp2.
-    """
-    m_new = tl.maximum(m, tl.max(scores, 1))
-    # A row that has seen no key has m_new = -inf, and -inf - -inf is NaN.
-    base = tl.where(m_new == float("-inf"), 0.0, m_new) if check_inf else m_new
-    alpha = tl.exp2((m - base) * unit)
-    p = tl.exp2((scores - base[:, None]) * unit)
-    return p, alpha, m_new, alpha * l + tl.sum(p, 1)
 
 
 @triton.jit

@@ -22,15 +22,24 @@ def sides(options: Options, n_q: int, n_k: int) -> tuple[int | None, int | None]
 
 
 @triton.jit
+def keys_seen(rows, band):
+    """`(first, stop)`: the keys that each of these queries sees, if `first` is the less."""
+    place = rows + (band.n_k - band.n_q)
+    first, stop = 0, band.n_k
+    if band.left is not None:
+        first = tl.maximum(place - band.left, 0)
+    if band.right is not None:
+        stop = tl.minimum(tl.maximum(place + band.right + 1, 0), band.n_k)
+    return first, stop
+
+
+@triton.jit
 def visible(rows, cols, band):
     """Whether query `rows` sees key `cols`. The two broadcast against each other."""
-    place = rows + (band.n_k - band.n_q)
-    if band.right is None:
-        seen = cols < band.n_k
-    else:
-        seen = cols <= tl.minimum(place + band.right, band.n_k - 1)
+    first, stop = keys_seen(rows, band)
+    seen = cols < stop
     if band.left is not None:
-        seen = seen & (cols >= place - band.left)
+        seen = seen & (cols >= first)
     return seen
 
 
@@ -40,15 +49,11 @@ def key_tiles(i, band, block_q: tl.constexpr, block_k: tl.constexpr):
 
     It sees keys from `start` to `stop`, and the tiles from `low` to `high` need no mask.
     """
-    place = i + (band.n_k - band.n_q)
-    start, low, high, stop = 0, 0, band.n_k, band.n_k
-    if band.right is not None:
-        high = tl.minimum(tl.maximum(place + band.right + 1, 0), band.n_k)
-        stop = tl.minimum(tl.maximum(place + band.right + block_q, 0), band.n_k)
+    start, high = keys_seen(i, band)
+    low, stop = keys_seen(i + block_q - 1, band)
     high = high // block_k * block_k
     if band.left is not None:
-        start = tl.maximum(place - band.left, 0) // block_k * block_k
-        low = tl.cdiv(tl.maximum(place + block_q - 1 - band.left, 0), block_k) * block_k
+        start, low = start // block_k * block_k, tl.cdiv(low, block_k) * block_k
         high = tl.maximum(high, low)
     return start, low, high, stop
 
@@ -59,28 +64,3 @@ def query_tiles(j, band, block_q: tl.constexpr, block_k: tl.constexpr):
     turned = Band(band.n_k, band.n_q, band.right, band.left)
     start, low, high, stop = key_tiles(j, turned, block_k, block_q)
     return start, low, stop if band.left is None else high, stop  # a ragged end needs no mask
-
-
-@triton.jit
-def loop(tiles, edge: tl.constexpr, before: tl.constexpr, after: tl.constexpr):
-    """The bounds of a loop over the whole tiles, or of one over the edge `before` or `after` them.
-
-    One loop takes both edges, with the gap between them closed: a third would spill registers.
-    """
-    start, low, high, stop = tiles
-    if edge and before and after:
-        low, high = start, stop - (high - low)
-    elif edge and before:
-        low, high = start, tl.minimum(low, stop)
-    elif edge:
-        low, high = high, stop
-    return low, high
-
-
-@triton.jit
-def position(step, tiles, both_edges: tl.constexpr):
-    """The tile that a step of that loop stands for."""
-    _, low, high, _ = tiles
-    if both_edges:
-        step += tl.where(step < low, 0, high - low)
-    return step

@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,11 +11,17 @@ from triton import knobs
 from triton.runtime import driver
 
 from flashlab.kernels import runtime
-from flashlab.kernels.portable.table import Tiles
 
 _compiled: dict[Hashable, Any] = {}
 _readers: dict[Hashable, Callable[[Sequence[Any]], Hashable]] = {}
 _this_thread = threading.local()
+
+
+class Tiles(NamedTuple):
+    block_q: int
+    block_k: int
+    num_warps: int
+    num_stages: int
 
 
 def launch(
