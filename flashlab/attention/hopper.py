@@ -12,9 +12,12 @@ from torch import Tensor
 from flashlab.kernels import runtime
 from flashlab.options import Gradients, Options, Saved, unsupported
 
-MAX_HEAD_DIM = 128
+MAX_HEAD_DIM = 256
 # Fields of `Options`. The portable kernels stand in for these at times, and must support them too.
-SUPPORTED = frozenset({"scale", "right", "heads_inside", "backend", "deterministic"})
+SUPPORTED = frozenset({
+    "mask", "sinks", "slopes", "starts_q", "starts_k", "scale", "left", "right", "softcap",
+    "heads_inside", "backend", "deterministic",
+})  # fmt: skip
 
 _failure: str | None = None  # why this process's Triton could not build them, once it has tried
 
@@ -36,6 +39,10 @@ def unfit(q: Tensor, v: Tensor, options: Options) -> str | None:
         return f"q, k and v are {q.dtype}, and it takes float16 and bfloat16"
     if (head_dim := max(q.shape[-1], v.shape[-1])) > MAX_HEAD_DIM:
         return f"the head dimension is {head_dim}, and it takes at most {MAX_HEAD_DIM}"
+    if options.additive:
+        return "it takes no floating-point mask"
+    if options.mask is not None and options.starts_q is not None:
+        return "it takes no mask on packed sequences"
     return unsupported(options, SUPPORTED)
 
 
@@ -62,11 +69,14 @@ def backward(
     options: Options,
     with_dmask: bool,
 ) -> Gradients:
+    if torch.are_deterministic_algorithms_enabled():
+        options = options._replace(deterministic=True)
     arguments = q, k, v, saved, do, dlse, options, with_dmask
     # Clearing and rounding the sums for dQ costs more than few keys or small heads win back.
     slower = k.shape[2] <= 512 or max(q.shape[3], v.shape[3]) <= 32
-    same_bits = options.deterministic or torch.are_deterministic_algorithms_enabled()
-    if same_bits or (slower and options.backend == "auto"):
+    # Tiles can take turns at the sums only where the host knows which tiles meet.
+    unordered = options.mask is not None or options.starts_q is not None
+    if (options.deterministic and unordered) or (slower and options.backend == "auto"):
         return _launcher("portable.backward", "backward")(*arguments)
     return _run("backward", options, *arguments)
 

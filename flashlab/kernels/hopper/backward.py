@@ -1,221 +1,102 @@
-"""The backward kernel: a loader, and two warp groups that each keep 64 keys.
+"""The backward kernel: a loader, two warp groups that compute, and a sender for each of those.
 
-A program takes one tile of 128 keys after another, and walks through the queries that see it. It
-makes all three gradients from one pass, with five products where two kernels take seven. dK and dV
-stay in registers. dQ belongs to no one program, so each adds its share to float32 sums in global
-memory, in whatever order they come: the last bits of dQ can differ from run to run.
-
-Tiles of `s`, `p` and `ds` are transposed, keys down and queries across, as in lesson 09.
-
-dQ needs the `ds` of both warp groups. If each waits for the other's at every step, they move as
-one, and the tensor cores idle while both take exponentials. So at head dimension 128 they are
-`lagging`: each step makes the dQ of the step before, and the two drift apart. At 64 a step takes
-twice the queries, and there are no registers to spare for that.
-
-A weight's exponent is one fused instruction, `s * unit - lse` in base 2, whose two sides were
-rounded differently. With scores in the millions that is off by 1 or more. So if any row's `lse` is
-huge, the whole call takes a slower loop, which rounds each score as the forward pass rounded `m`.
+A program takes one tile of keys after another, and walks through the queries that see it. It makes
+all three gradients from one pass, with five products where two kernels take seven. dK and dV stay
+in registers. dQ belongs to no one program, so each sends its share to float32 sums in global
+memory: see `sender.py`. What the two warp groups do at each step is in `gradients.py`.
 """
+
+from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma as mma
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as mma_wait
 
-from flashlab.kernels.hopper.compat import no_hoist, record
-from flashlab.kernels.hopper.layouts import (
-    accumulator,
-    as_held,
-    left_of,
-    operand,
-    product,
-    product_layout,
-    row_numbers,
-)
-from flashlab.kernels.hopper.ring import Ring, buffers, matrix, ring_of, send
+from flashlab.kernels.hopper import gradients
+from flashlab.kernels.hopper.compat import record
+from flashlab.kernels.hopper.jobs import SIZES, Cards, Tiling, new_cards, other, own
+from flashlab.kernels.hopper.ring import Ring, ring_for, ring_of
 from flashlab.kernels.hopper.schedule import Schedule
+from flashlab.kernels.hopper.sender import Outbox, new_outbox, sender
 from flashlab.kernels.hopper.softmax import HUGE
-from flashlab.kernels.variants.scores import LOG2_E
+from flashlab.kernels.variants import masks
+from flashlab.kernels.variants.packed import corner, slot
 
 
 @record
 class Problem:
-    schedule: Schedule  # over tiles of keys, and owners: key heads, or copies of them
-    group: gl.tensor  # query heads for each owner
+    tiling: Tiling  # over tiles of keys, and owners: key heads, or copies of them
+    extras: Any
+    group: gl.tensor  # query heads for each owner. A step of the walk is taken once for each.
     copies: gl.tensor  # owners for each key head
-    steps: gl.tensor  # tiles of queries in a head
-    n_k: gl.tensor
-    diagonal: gl.tensor  # query i sees the keys up to i + diagonal
+    slots: gl.tensor  # tiles of queries in a head
     scale: gl.tensor
     huge: gl.tensor  # 1 if any row's lse is, and otherwise 0
-    block_q: gl.constexpr
-    lagging: gl.constexpr
+    plan: gl.constexpr
 
     @gluon.jit
-    def tile(self, r):
-        """Round `r`'s `(batch, owner, first key, first step)`. A negative key means none."""
-        batch, owner, rank = self.schedule.tile(r)
-        first = gl.maximum(128 * rank - self.diagonal, 0) // self.block_q
-        return batch, owner, 128 * rank, gl.minimum(first, self.steps - 1)
-
-    @gluon.jit
-    def first_whole(self, j, first):
-        """The first step that needs no mask for the 64 keys from `j`."""
-        whole = gl.cdiv(gl.maximum(j + 63 - self.diagonal, 0), self.block_q)
-        whole = gl.minimum(gl.maximum(whole, first), self.steps)
-        return gl.where(j + 64 > self.n_k, self.steps, whole)
-
-    @gluon.jit
-    def block(self, batch, head, t):
-        """Where a tile of queries is in STATS and SUMS."""
-        return (batch * self.schedule.heads * self.group + head) * self.steps + t
-
-    @gluon.jit
-    def apply_mask(self, p, i, j):
-        keys = j + row_numbers(p)
-        first = gl.where(keys < self.n_k, keys - self.diagonal - i, self.block_q)
-        return gl.where(left_of(p, first), 0.0, p)
+    def block(self, job, member, i):
+        """Where the tile of queries at `i` is in STATS and SUMS."""
+        head = (job.batch * self.tiling.heads + job.head) * self.group + member
+        row = slot(job.other_start, job.sequence, self.plan.block_q) + i
+        return head * self.slots + row // self.plan.block_q
 
 
 @record
 class Shared:
+    cards: Cards
     k: Ring
     v: Ring  # beside k
     q: Ring
-    do: Ring  # beside q, as are the next two
-    base: Ring  # lse: in base 2, unless it is huge
+    base: Ring  # lse: in base 2, unless it is huge. Beside q, as is the next
     delta: Ring
-    ds: Ring  # from both warp groups, to both
-    out: gl.shared_memory_descriptor  # a buffer for each warp group
+    do: Ring  # and so is this, unless the heads are wide
+    ds: Ring  # to both warp groups
+    p: Ring  # from one to the other, if the heads are wide
+    outbox: Outbox
 
 
 @gluon.jit
-def loader(problem, shared, Q, K, V, DO, STATS):
-    """One warp, which only issues TMA copies."""
-    block_q: gl.constexpr = problem.block_q
-    n, done = 0, 0  # query tiles so far, key tiles so far
-    for r in range(problem.schedule.rounds()):
-        batch, owner, j, first = problem.tile(r)
-        if j >= 0:
-            shared.k.fetch(done, K, [batch, owner // problem.copies, j, 0])
-            shared.v.fetch(done, V, [batch, owner // problem.copies, j, 0])
-            for head in range(owner * problem.group, (owner + 1) * problem.group):
-                for t in range(first, problem.steps):
-                    stats = problem.block(batch, head, t) * 3 * block_q
-                    shared.q.fetch(n, Q, [batch, head, t * block_q, 0])
-                    shared.do.fetch(n, DO, [batch, head, t * block_q, 0])
-                    shared.base.fetch(n, STATS, [stats + (1 + problem.huge) * block_q])
-                    shared.delta.fetch(n, STATS, [stats])
-                    n += 1
-            done += 1
+def load(problem, shared, Q, K, V, DO, STATS, job, n, done):
+    """Issue one job's TMA copies. `n` tiles of queries and `done` jobs came before it."""
+    block_q: gl.constexpr = problem.plan.block_q
+    for t in range(gl.maximum(job.steps, 1)):
+        i = problem.tiling.column(job, t)
+        for member in range(problem.group):
+            if t < job.steps:
+                head = job.head * problem.group + member
+                stats = problem.block(job, member, i) * 3 * block_q
+                shared.q.fetch(n, Q, corner(Q, other(job), head, i, 0))
+                shared.base.fetch(n, STATS, (stats + (1 + problem.huge) * block_q,))
+                shared.delta.fetch(n, STATS, (stats,))
+                shared.do.fetch(n, DO, corner(DO, other(job), head, i, 0))
+                n += 1
+            if t + member == 0:  # after the first queries, whose slot is free sooner
+                key_head = job.head // problem.copies
+                shared.k.fetch(done, K, corner(K, own(job), key_head, job.row, 0))
+                shared.v.fetch(done, V, corner(V, own(job), key_head, job.row, 0))
+    return n
 
 
 @gluon.jit
-def share_of_dq(ds, k, g: gl.constexpr):
-    """Warp group `g`'s 64 by 64 entries of `ds.T @ k`: half of the columns, or half of the rows."""
-    if k.shape[1] == 128:
-        return product(ds.permute((1, 0)), k.slice(64 * g, 64, dim=1))
-    else:
-        return product(ds.slice(64 * g, 64, dim=1).permute((1, 0)), k)
+def loader(problem, shared, schedule, Q, K, V, DO, STATS):
+    """One warp, which takes the program's jobs and loads their tiles."""
+    n, done, ticket = 0, 0, schedule.first()
+    while ticket < schedule.tickets:
+        job = problem.tiling.job(schedule, ticket)
+        if job.steps >= 0:
+            shared.cards.post(done, job)
+            n, done = load(problem, shared, Q, K, V, DO, STATS, job, n, done), done + 1
+        ticket = schedule.after(ticket, False)
+    shared.cards.post_end(done)
 
 
 @gluon.jit
-def add_to_sums(SUMS, block, dq, g: gl.constexpr):
-    dq, places = as_held(dq)
-    gl.atomic_add(SUMS + (2 * block + g).to(gl.int64) * 64 * 64 + places, dq, sem="relaxed")
-
-
-@gluon.jit
-def share_ds(shared, ds, n, g: gl.constexpr):
-    """No claim is needed. Whoever has waited for a tile knows that both have finished the step
-    before it, and the ring is long enough for that to clear this slot."""
-    shared.ds.tile(n).slice(64 * g, 64).store(ds)
-    shared.ds.publish(n)
-
-
-@gluon.jit
-def step(
-    problem, shared, SUMS, block, dk, dv, n, i, j,
-    g: gl.constexpr, edge: gl.constexpr, exact: gl.constexpr,
-):  # fmt: skip
-    """The queries from `i` against this warp group's keys. `block` is where this step's dQ goes."""
-    # Left alone, the compiler keeps 24 addresses within k and v all through the loop, and spills.
-    slot = no_hoist(0)  # their ring has only the one
-    k, v = matrix(shared.k.slots.index(slot)), matrix(shared.v.slots.index(slot))
-    q, do = shared.q.wait(n), shared.do.tile(n)
-    across: gl.constexpr = gl.SliceLayout(0, product_layout(problem.block_q))
-
-    s_soon = product(k.slice(64 * g, 64), q.permute((1, 0)))
-    dp_soon = product(v.slice(64 * g, 64), do.permute((1, 0)))
-    base = shared.base.tile(n).load(across)[None, :]
-    s = mma_wait(1, deps=[s_soon])
-    if exact:  # adding 0 keeps the product from being fused with the subtraction
-        p = gl.exp2(gl.minimum(gl.fma(s, problem.scale, 0.0) - base, 0.0) * LOG2_E)
-    else:
-        p = gl.exp2(s * (problem.scale * LOG2_E) - base)
-    if edge:
-        p = problem.apply_mask(p, i, j)
-    if problem.lagging:
-        both = shared.ds.wait(n - 1)  # tile -1 is on the lap before the first, so that is no wait
-    delta = shared.delta.tile(n).load(across)[None, :]
-    dp, p = mma_wait(0, deps=[dp_soon, p])
-    ds, p = (p * (dp - delta)).to(q.dtype), operand(p, q.dtype, dv)
-
-    dv_soon, left = mma(p, do, dv, is_async=True), operand(ds, q.dtype, dk)
-    if not problem.lagging:
-        share_ds(shared, ds, n, g)
-        both = shared.ds.wait(n)
-    dq_soon = share_of_dq(both, k, g)
-    dk_soon = mma(left, q, dk, is_async=True)
-    if problem.lagging:
-        share_ds(shared, ds, n, g)
-
-    dq, dv, p = mma_wait(1, deps=[dq_soon, dv_soon, p])
-    if not problem.lagging or block >= 0:  # a first step has none before it, and its dq is noise
-        add_to_sums(SUMS, block, dq, g)
-    dk, left = mma_wait(0, deps=[dk_soon, left])
-    shared.q.release(n)
-    return dk, dv
-
-
-@gluon.jit
-def consumer(problem, shared, SUMS, DK, DV, g: gl.constexpr):
+def consumer(problem, shared, DK, DV, g: gl.constexpr):
     """Warp group `g`: four warps, which the tensor cores treat as one."""
     if problem.huge:
-        all_tiles(problem, shared, SUMS, DK, DV, g, True)
+        gradients.all_jobs(problem, shared, DK, DV, g, True)
     else:
-        all_tiles(problem, shared, SUMS, DK, DV, g, False)
-
-
-@gluon.jit
-def all_tiles(problem, shared, SUMS, DK, DV, g: gl.constexpr, exact: gl.constexpr):
-    d: gl.constexpr = DK.block_type.shape[3]
-    n, done = 0, 0
-    for r in range(problem.schedule.rounds()):
-        batch, owner, j, first = problem.tile(r)
-        if j >= 0:
-            j += 64 * g
-            whole = problem.steps if exact else problem.first_whole(j, first)
-            dk, dv = accumulator(64, d), accumulator(64, d)
-            k, before = shared.k.wait(done), gl.to_tensor(-1)
-            for head in range(owner * problem.group, (owner + 1) * problem.group):
-                for part in gl.static_range(2 - exact):  # a loop with the mask, and one without
-                    for t in range(whole if part else first, problem.steps if part else whole):
-                        block = problem.block(batch, head, t)
-                        dk, dv = step(
-                            problem, shared, SUMS, before if problem.lagging else block, dk, dv,
-                            n, t * problem.block_q, j, g, part == 0, exact,
-                        )  # fmt: skip
-                        n, before = n + 1, block
-            if problem.lagging:
-                dq = mma_wait(0, deps=[share_of_dq(shared.ds.wait(n - 1), k, g)])
-                add_to_sums(SUMS, before, dq, g)
-            shared.k.release(done)
-            done += 1
-            send(dv, shared.out.index(g), DV, [batch, owner, j, 0])
-            send(dk * problem.scale, shared.out.index(g), DK, [batch, owner, j, 0])
-    tma.store_wait(0)  # shared memory must outlive the last copy
+        gradients.all_jobs(problem, shared, DK, DV, g, False)
 
 
 @gluon.jit
@@ -227,32 +108,50 @@ def any_huge(LARGEST, blocks):
     return gl.max(found)
 
 
-SIZES = "jobs", "heads", "tiles", "paired", "group", "copies", "steps", "blocks", "n_k", "diagonal"
-
-
-@gluon.jit(do_not_specialize=SIZES)
+@gluon.jit(do_not_specialize=(*SIZES, "group", "copies", "slots", "blocks"))
 def backward_kernel(
-    Q, K, V, DO, STATS, LARGEST, SUMS, DK, DV, scale,
-    jobs, heads, tiles, paired, group, copies, steps, blocks, n_k, diagonal,
+    Q, K, V, DO, STATS, LARGEST, SUMS, TURNS, DK, DV, extras, scale, group, copies, slots, blocks,
+    plan: gl.constexpr, DRAWN, tickets, tiles, paired, abreast, spare,
+    heads, n_rows, n_columns, left, right, STARTS, OTHER_STARTS, count, ORDER,
+    LISTS, batch_step, head_step, length, BITS,
 ):  # fmt: skip
-    block_q: gl.constexpr = Q.block_type.shape[2]
-    lagging: gl.constexpr = block_q == 64
-    schedule, huge = Schedule(jobs, heads, tiles, paired), any_huge(LARGEST, blocks)
-    problem = Problem(schedule, group, copies, steps, n_k, diagonal, scale, huge, block_q, lagging)
-    k = ring_of(buffers(K, 1), writers=2, readers=2)
-    q = ring_of(buffers(Q, 2), writers=4, readers=2)
+    schedule = Schedule(DRAWN, tickets, tiles, paired, abreast, spare)
+    tiling = Tiling(
+        heads, n_rows, n_columns, left, right, STARTS, OTHER_STARTS, count,
+        masks.Lists(LISTS, batch_step, head_step, length, BITS), ORDER,
+        plan.block_k, plan.block_q, True,
+    )  # fmt: skip
+    problem = Problem(tiling, extras, group, copies, slots, scale, any_huge(LARGEST, blocks), plan)
+    k = ring_for(K, 1, 2, 2, plan.panels)
+    q = ring_for(Q, 2, 3 if plan.wide else 4, 2, plan.panels)
     swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
-    ds = gl.allocate_shared_memory(Q.dtype, [4 if lagging else 2, 128, block_q], swizzled)
+    tiles_of_ds = gl.allocate_shared_memory(
+        Q.dtype, [plan.ds_stages, plan.block_k, plan.block_q], swizzled
+    )
+    ds = ring_of(tiles_of_ds, 1 if plan.wide else 2, 2)
+    if plan.wide:
+        plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+        p = ring_of(gl.allocate_shared_memory(gl.float32, [1, 64 * 64], plain), 1, 1)
+        do = ring_for(DO, plan.do_stages, 1, 2)
+    else:
+        p, do = ds, q.beside(DO)
     shared = Shared(
-        k, k.beside(V), q, q.beside(DO), q.beside(STATS), q.beside(STATS),
-        ring_of(ds, writers=2, readers=2), buffers(DK, 2),
+        new_cards(readers=4), k, k.beside(V), q, q.beside(STATS), q.beside(STATS), do, ds, p,
+        new_outbox(Q.dtype),
     )  # fmt: skip
     # Warp specialization. Each partition after the first names its warps and registers per thread.
     gl.warp_specialize([
-        (consumer, (problem, shared, SUMS, DK, DV, gl.constexpr(0))),
-        (consumer, (problem, shared, SUMS, DK, DV, gl.constexpr(1))),
-        (loader, (problem, shared, Q, K, V, DO, STATS)),
-    ], [4, 1], [240, 24])  # fmt: skip
+        (consumer, (problem, shared, DK, DV, gl.constexpr(0))),
+        (consumer, (problem, shared, DK, DV, gl.constexpr(1))),
+        (loader, (problem, shared, schedule, Q, K, V, DO, STATS)),
+        (sender, (problem, shared, SUMS, TURNS, DK, DV, gl.constexpr(0))),
+        (sender, (problem, shared, SUMS, TURNS, DK, DV, gl.constexpr(1))),
+    ], [4, 1, 1, 1], [240, 24, 24, 24])  # fmt: skip
+    shared.cards.ring.close()
     shared.k.close()
     shared.q.close()
     shared.ds.close()
+    shared.outbox.ring.close()
+    if plan.wide:
+        shared.p.close()
+        shared.do.close()

@@ -3,18 +3,33 @@
 from typing import Any, dataclass_transform
 
 import triton
+from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
-from triton.language.core import _aggregate
+from triton.language.core import _aggregate, base_value, builtin
 
 RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 # TMA's copies, to shared memory and from it.
 if RELEASE >= (3, 8):
-    copy_in, copy_out = tma.async_load, tma.async_store
+    copy_in, copy_out, add_out = tma.async_load, tma.async_store, tma.async_atomic_add
 else:
     copy_in, copy_out = tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
+
+    @builtin
+    def add_out(target: Any, at: Any, source: Any, _semantic: Any = None) -> None:
+        at = _semantic._convert_to_ir_values(at, require_i64=False)
+        add = ir.DESCRIPTOR_REDUCE_KIND.ADD
+        _semantic.builder.create_async_tma_reduce(add, target.handle, at, source.handle)
+
+
+@builtin
+def viewed(memory: Any, dtype: Any, shape: Any, layout: Any, _semantic: Any = None) -> Any:
+    """The same shared memory, as something else."""
+    reinterpret = getattr(memory, "reinterpret", None) or memory._reinterpret
+    return reinterpret(dtype, shape, layout, _semantic=_semantic)
+
 
 # Waits for the other warps of this partition.
 sync_warps = gl.barrier if RELEASE >= (3, 7) else gl.thread_barrier
@@ -28,11 +43,16 @@ def await_copies_out():
 
 @dataclass_transform()
 def record(cls: type) -> Any:
-    """Make a class of annotated fields into a value that kernels can build and pass around."""
+    """Make a class of annotated fields into a value that kernels can build and pass around.
+
+    A field that is `Any` may be a tuple, or None.
+    """
+    fields = cls.__annotations__
+    cls.__annotations__ = {name: base_value if x is Any else x for name, x in fields.items()}
 
     def initialise(self: Any, *values: Any) -> None:
-        for (name, kind), value in zip(cls.__annotations__.items(), values, strict=True):
-            setattr(self, name, gl.constexpr(value) if kind is gl.constexpr else value)
+        for name, value in zip(fields, values, strict=True):
+            setattr(self, name, value if isinstance(value, base_value) else gl.constexpr(value))
 
     initialise.__triton_builtin__ = True  # type: ignore[attr-defined]
     cls.__init__ = initialise  # type: ignore[misc]

@@ -4,6 +4,8 @@ A program takes one tile of queries after another. All its warp groups read the 
 and values, which the loader keeps a few steps ahead of them, even across the end of a tile.
 """
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
@@ -12,59 +14,60 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait 
 
 from flashlab.kernels.hopper import overflow, softmax
 from flashlab.kernels.hopper.compat import await_copies_out, no_hoist, record, sync_warps
+from flashlab.kernels.hopper.jobs import SIZES, Cards, Tiling, new_cards, other, own
 from flashlab.kernels.hopper.layouts import (
     accumulator,
-    left_of,
+    column_numbers,
+    dots,
     operand,
-    product,
+    pieces,
     row_numbers,
 )
-from flashlab.kernels.hopper.ring import Ring, arrive, barriers, buffers, retire, ring_of, send
+from flashlab.kernels.hopper.ring import Ring, arrive, barriers, buffers, retire, ring_for, send
 from flashlab.kernels.hopper.schedule import Schedule
+from flashlab.kernels.variants import masks, sinks
+from flashlab.kernels.variants.band import Band
+from flashlab.kernels.variants.packed import corner
+from flashlab.kernels.variants.scores import score_mod
 
 
 @record
 class Problem:
-    schedule: Schedule
-    group: gl.tensor  # query heads for each key head
-    n_q: gl.tensor
-    n_k: gl.tensor
-    diagonal: gl.tensor  # query i sees the keys up to i + diagonal
+    tiling: Tiling
+    extras: Any
     scale: gl.tensor
-    unit: gl.tensor
+    late: gl.tensor  # what a score has yet to be multiplied by
+    unit: gl.tensor  # the same, to make it a power of 2
+    early: gl.constexpr  # whether `score_mod` has work to do
     plan: gl.constexpr
 
     @gluon.jit
-    def keys_seen(self, i):
-        """By query `i`."""
-        return gl.minimum(gl.maximum(i + self.diagonal + 1, 0), self.n_k)
+    def scores(self, s, job, i, t):
+        """From the products of step `t`."""
+        if self.early:
+            rows = i + row_numbers(s)[:, None]
+            cols = self.tiling.column(job, t) + column_numbers(s)[None, :]
+            band, sequence = Band(job.length, job.other_length, None, None), job.batch + job.sequence
+            s = score_mod(s, self.scale, self.extras, sequence, job.head, rows, cols, band, True)[0]
+        return s
 
     @gluon.jit
-    def steps(self, i, rows):
-        """How many key tiles serve this many queries, from `i` on. At least one."""
-        seen = gl.where(i < self.n_q, self.keys_seen(gl.minimum(i + rows, self.n_q) - 1), 0)
-        return gl.cdiv(gl.maximum(seen, 1), self.plan.block_k)
-
-    @gluon.jit
-    def tile(self, r, wanted):
-        """Round `r`'s `(batch, head, first query, steps)`. With no steps, it is left out."""
-        batch, head, rank = self.schedule.tile(r)
-        i = (self.schedule.tiles - 1 - rank) * self.plan.block_q
-        left_out = (rank < 0) | ((wanted & overflow.bit(r)) == 0)
-        return batch, head, i, gl.where(left_out, 0, self.steps(i, self.plan.block_q))
-
-    @gluon.jit
-    def rounds(self, wanted):
-        return gl.where(wanted == 0, 0, self.schedule.rounds())
-
-    @gluon.jit
-    def apply_mask(self, s, i, j):
-        seen = self.keys_seen(i + row_numbers(s)) - j
-        return gl.where(left_of(s, seen), s, float("-inf"))
+    def own_steps(self, job, i):
+        """`(begin, end)`: the steps that the 64 queries from `i` need. At least one."""
+        begin, end = gl.to_tensor(0), job.steps
+        if not self.plan.turns and self.tiling.lists.LISTS is None:  # nobody may miss a turn
+            if self.tiling.left is not None:
+                begin = (self.tiling.seen_by(job, i)[0] - job.origin) // self.plan.block_k
+                begin = gl.minimum(begin, job.steps - 1)
+            stop = self.tiling.seen_by(job, gl.minimum(i + 64, job.length) - 1)[1]
+            end = gl.where(i < job.length, gl.cdiv(stop - job.origin, self.plan.block_k), 0)
+            end = gl.maximum(end, begin + 1)
+        return begin, end
 
 
 @record
 class Shared:
+    cards: Cards
     q: Ring  # each warp group has slots of its own
     k: Ring
     v: Ring
@@ -78,7 +81,7 @@ class Shared:
 def ones_for(plan: gl.constexpr, dtype: gl.constexpr):
     """Eight more columns for a tile of values, transposed. Each sums an eighth of every weight."""
     swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
-    ones = gl.allocate_shared_memory(dtype, [1, 8, plan.block_k], swizzled)
+    ones = gl.allocate_shared_memory(dtype, [1, 8, plan.block_k if plan.ones else 64], swizzled)
     if plan.fixed_max and plan.ones:
         spread: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
         ones.index(0).store(gl.full([8, plan.block_k], 1 / 8, dtype, spread))
@@ -94,29 +97,42 @@ def sum_by_product(shared, left, used):
 
 
 @gluon.jit
-def loader(problem, shared, Q, K, V):
-    """One warp, which only issues TMA copies."""
-    plan: gl.constexpr = problem.plan
-    n, done = 0, 0  # key tiles so far, query tiles so far
-    wanted = overflow.ALL  # the rounds to do
+def load(problem, shared, Q, K, V, job, key_head, n, done):
+    """Issue one job's TMA copies. `n` tiles of keys and `done` jobs came before it."""
+    groups: gl.constexpr = problem.plan.groups
+    for t in range(job.steps):
+        j = problem.tiling.column(job, t)
+        shared.k.fetch(n + t, K, corner(K, other(job), key_head, j, 0))
+        if t == 0:  # after the first keys, whose slot is free sooner
+            for g in range(groups):
+                at = corner(Q, own(job), job.head, job.row + 64 * g, 0)
+                shared.q.fetch(done * groups + g, Q, at)
+        shared.v.fetch(n + t, V, corner(V, other(job), key_head, j, 0))
+
+
+@gluon.jit
+def loader(problem, shared, schedule, Q, K, V, group):
+    """One warp, which takes the program's jobs and loads their tiles."""
+    n, done, wanted = 0, 0, overflow.ALL
     for attempt in gl.static_range(2):
         if attempt == 1:
             wanted = overflow.pooled(shared.flags)
-        for r in range(problem.rounds(wanted)):
-            batch, head, i, steps = problem.tile(r, wanted)
-            if steps > 0:
-                for g in range(plan.groups):
-                    shared.q.fetch(done * plan.groups + g, Q, [batch, head, i + 64 * g, 0])
-                key_head = head // problem.group
-                for t in range(steps):
-                    shared.k.fetch(n + t, K, [batch, key_head, t * plan.block_k, 0])
-                    shared.v.fetch(n + t, V, [batch, key_head, t * plan.block_k, 0])
-                n, done = n + steps, done + 1
+        ticket, r = gl.where(wanted == 0, schedule.tickets, schedule.first()), 0
+        while ticket < schedule.tickets:
+            job = problem.tiling.job(schedule, ticket)
+            if job.steps >= 0:
+                if (wanted & overflow.bit(r)) != 0:
+                    shared.cards.post(done + attempt, job)
+                    load(problem, shared, Q, K, V, job, job.head // group, n, done)
+                    n, done = n + job.steps, done + 1
+                r += 1
+            ticket = schedule.after(ticket, attempt)
+        shared.cards.post_end(done + attempt)
 
 
 @gluon.jit
 def step(
-    problem, shared, q, state, i, n, t, turn,
+    problem, shared, job, q, state, i, n, t, turn,
     g: gl.constexpr, edge: gl.constexpr, form: gl.constexpr, by_product: gl.constexpr,
 ):  # fmt: skip
     """Lesson 04's step, skewed: tile `t`'s scores, and tile `t - 1`'s values.
@@ -125,11 +141,14 @@ def step(
     """
     plan: gl.constexpr = problem.plan
     acc, p, alpha, m, l, used = state
-    k, left = shared.k.wait(n + t), operand(p, q.dtype, acc)
+    if edge:
+        limits = problem.tiling.edge(job, i, t, p)
+    shared.k.wait(n + t)
+    left = operand(p, q[0].dtype, acc)
     if plan.turns:
         mbarrier.wait(shared.turns.index(g), (turn + t) & 1)
     # Start S, and O for the tile before. The last step waited for its values.
-    s_soon = product(q, k.permute((1, 0)))
+    s_soon = dots(q, shared.k.panels(n + t))
     acc_soon = mma(left, shared.v.tile(n + t - 1), softmax.rescale(acc, alpha, form), is_async=True)
     if by_product:
         used_soon = sum_by_product(shared, left, used)
@@ -138,11 +157,12 @@ def step(
 
     s = mma_wait(1 + by_product if plan.overlap else 0, deps=[s_soon])  # O may still be running
     shared.k.release(n + t)
+    s = problem.scores(s, job, i, t)
     if edge:
-        s = problem.apply_mask(s, i, t * plan.block_k)
+        s = problem.tiling.shown(s, limits, float("-inf"))
     p, alpha, m, l = softmax.softmax_step(s, alpha, m, l, problem.unit, form)  # P
     if form == softmax.FIXED_MAX and not by_product:
-        p, sums = softmax.rounded(p, q.dtype)
+        p, sums = softmax.rounded(p, left.dtype)
         used += sums
 
     # For the next step. It stands here because the assembler moves nothing past it.
@@ -156,94 +176,131 @@ def step(
 
 
 @gluon.jit
-def attend(problem, shared, q, i, n, steps, turn, g: gl.constexpr, form: gl.constexpr):
-    """`(o, lse, in_range)` for the 64 queries from `i`, starting at the rings' tile `n`."""
-    whole = problem.keys_seen(i) // problem.plan.block_k  # tiles that need no mask
-    s = mma_wait(0, deps=[product(q, shared.k.wait(n).permute((1, 0)))])
-    shared.k.release(n)
-    if whole == 0:
-        s = problem.apply_mask(s, i, 0)
+def attend(problem, shared, job, n, done, g: gl.constexpr, form: gl.constexpr):
+    """`(acc, m, l, used)` for warp group `g`'s queries. The job's step 0 is the rings' tile `n`."""
+    plan: gl.constexpr = problem.plan
+    i, mine = job.row + 64 * g, done * plan.groups + g
+    turn = n - done - (g != 0)  # so far: one for each step but a job's first. Group 0 goes first.
+    begin, end = problem.own_steps(job, i)
+    first_whole, whole = problem.tiling.whole_steps(job, i)
+    for t in range(begin):
+        shared.k.skip(n + t)
+        shared.v.skip(n + t)
+
+    shared.q.wait(mine)
+    shared.k.wait(n + begin)
+    q = shared.q.panels(mine)
+    s = mma_wait(0, deps=[dots(q, shared.k.panels(n + begin))])
+    shared.k.release(n + begin)
+    s = problem.scores(s, job, i, begin)
+    if (begin < first_whole) | (begin >= whole):
+        s = problem.tiling.shown(s, problem.tiling.edge(job, i, begin, s), float("-inf"))
     p, alpha, m, l = softmax.start(s, problem.unit, form)
-    by_product: gl.constexpr = form == softmax.FIXED_MAX and problem.plan.ones
+    by_product: gl.constexpr = form == softmax.FIXED_MAX and plan.ones
     if form == softmax.FIXED_MAX and not by_product:
-        p, used = softmax.rounded(p, q.dtype)
+        p, used = softmax.rounded(p, q[0].dtype)
     else:
         used = accumulator(64, 8)
-    state = accumulator(64, q.shape[1]), p, alpha, m, l, used
-    shared.v.wait(n)
+    state = accumulator(64, shared.v.wait(n + begin).shape[1]), p, alpha, m, l, used
 
     if form == softmax.EXACT_MAX:  # seldom run, so it makes do with one loop, and compiles sooner
-        whole = 1
-    else:
-        whole = gl.minimum(gl.maximum(whole, 1), steps)
-        for t in range(1, whole):
-            state = step(problem, shared, q, state, i, n, t, turn, g, False, form, by_product)
-    for t in range(whole, steps):
-        state = step(problem, shared, q, state, i, n, t, turn, g, True, form, by_product)
+        whole = begin + 1
+    else:  # a window's left edge is one step, as a rule. If it is two, every step gets a mask.
+        whole = gl.where(first_whole > begin + 1, 0, gl.minimum(whole, end))
+        whole = gl.maximum(whole, begin + 1)
+        for t in range(begin + 1, whole):
+            state = step(problem, shared, job, q, state, i, n, t, turn, g, False, form, by_product)
+    for t in range(whole, end):
+        state = step(problem, shared, job, q, state, i, n, t, turn, g, True, form, by_product)
 
     acc, p, alpha, m, l, used = state
-    left, last = operand(p, q.dtype, acc), n + steps - 1
+    left, last = operand(p, q[0].dtype, acc), n + end - 1
     acc_soon = mma(left, shared.v.tile(last), softmax.rescale(acc, alpha, form), is_async=True)
+    shared.q.release(mine)
     if by_product:
         used = mma_wait(0, deps=[sum_by_product(shared, left, used)])
     acc, left = mma_wait(0, deps=[acc_soon, left])
     shared.v.release(last)
-    fully_masked = problem.keys_seen(i + row_numbers(s)) == 0
-    return softmax.finish(acc, m, l, used, fully_masked, problem.scale, form)
+    for t in range(end, job.steps):
+        shared.k.skip(n + t)
+        shared.v.skip(n + t)
+    return acc, m, l, used
+
+
+@gluon.jit
+def one_job(problem, shared, O, LSE, card, n, done, g: gl.constexpr, form: gl.constexpr):
+    """Write `o` and `lse`, and return whether each row stayed in range."""
+    job, like = shared.cards.job(card), accumulator(64, problem.plan.block_k)
+    if problem.extras.SINKS is not None:
+        rows = job.row + 64 * g + row_numbers(like)
+        sink = sinks.load(problem.extras, job.batch, job.head, job.start + rows, rows < job.length)
+    acc, m, l, used = attend(problem, shared, job, n, done, g, form)
+
+    job = shared.cards.job(card)
+    i = job.row + 64 * g
+    rows = i + row_numbers(like)
+    if problem.tiling.lists.LISTS is None:
+        first, stop = problem.tiling.seen_by(job, rows)
+        fully_masked = first >= stop
+    else:
+        fully_masked = softmax.saw_nothing(m, problem.unit)
+    factor, lse, in_range = softmax.finish(acc, m, l, used, fully_masked, problem.late, form)
+    if problem.extras.SINKS is not None:
+        share, lse, _ = sinks.absorb(sink, lse, 0.0)
+        factor *= share
+    head_start = (job.batch * problem.tiling.heads + job.head).to(gl.int64) * problem.tiling.n_rows
+    gl.store(LSE + head_start + job.start + rows, lse, mask=rows < job.length)
+    o = pieces(softmax.times(acc, factor).to(O.dtype), O.block_shape[-1])
+    for piece in gl.static_range(len(o)):
+        at = corner(O, own(job), job.head, i, piece * O.block_shape[-1])
+        send(o[piece], shared.o.index(g), O, at)
+    return in_range, job.steps
 
 
 @gluon.jit
 def consumer(problem, shared, O, LSE, g: gl.constexpr):
     """Warp group `g`: four warps, which the tensor cores treat as one."""
-    plan: gl.constexpr = problem.plan
-    n, done, wanted = 0, 0, overflow.ALL
-    rows = row_numbers(accumulator(64, plan.block_k))
-    overflowed = gl.zeros_like(rows)
-    fast: gl.constexpr = softmax.FIXED_MAX if plan.fixed_max else softmax.RUNNING_MAX
+    n, done = 0, 0
+    overflowed = gl.zeros_like(row_numbers(accumulator(64, problem.plan.block_k)))
+    fast: gl.constexpr = softmax.FIXED_MAX if problem.plan.fixed_max else softmax.RUNNING_MAX
     for attempt in gl.static_range(2):
-        if attempt == 1:
-            overflow.post(shared.flags, g, overflowed)
-            wanted = overflow.pooled(shared.flags)
-            if wanted != 0:
+        while shared.cards.wait(done + attempt):
+            if attempt == 1:
                 await_copies_out()  # or a first attempt could land on top of the second
-        for r in range(problem.rounds(wanted)):
-            batch, head, i, steps = problem.tile(r, wanted)
-            if steps > 0:
-                i += 64 * g
-                # Under a causal mask the first groups need fewer tiles, but none may miss a turn.
-                own = steps if plan.turns else problem.steps(i, 64)
-                # Turns taken so far: one for each step but a tile's first. Group 0 goes first.
-                turn = n - done - (g != 0)
-                q = shared.q.wait(done * plan.groups + g)
-                o, lse, in_range = attend(
-                    problem, shared, q, i, n, own, turn, g, softmax.EXACT_MAX if attempt else fast
-                )
-                shared.q.release(done * plan.groups + g)
-                for t in range(own, steps):
-                    shared.k.skip(n + t)
-                    shared.v.skip(n + t)
-                n, done = n + steps, done + 1
-
-                overflowed |= gl.where(in_range, 0, overflow.bit(r))
-                head_start = (batch * problem.schedule.heads + head).to(gl.int64) * problem.n_q
-                gl.store(LSE + head_start + i + rows, lse, mask=i + rows < problem.n_q)
-                send(o, shared.o.index(g), O, [batch, head, i, 0])
+            in_range, steps = one_job(
+                problem, shared, O, LSE, done + attempt, n, done, g,
+                softmax.EXACT_MAX if attempt else fast,
+            )  # fmt: skip
+            shared.cards.release(done + attempt)
+            overflowed |= gl.where(in_range, 0, overflow.bit(done))
+            n, done = n + steps, done + 1
+        if attempt == 0:
+            shared.cards.release(done)
+            overflow.post(shared.flags, g, overflowed)
     tma.store_wait(0)  # shared memory must outlive the last copy
 
 
-@gluon.jit(
-    do_not_specialize=("jobs", "heads", "tiles", "paired", "group", "n_q", "n_k", "diagonal")
-)
+@gluon.jit(do_not_specialize=(*SIZES, "group"))
 def forward_kernel(
-    Q, K, V, O, LSE, scale, jobs, heads, tiles, paired, group, n_q, n_k, diagonal,
-    plan: gl.constexpr,
+    Q, K, V, O, LSE, extras, scale, group, plan: gl.constexpr, panels: gl.constexpr,
+    DRAWN, tickets, tiles, paired, abreast, spare,
+    heads, n_rows, n_columns, left, right, STARTS, OTHER_STARTS, count, ORDER,
+    LISTS, batch_step, head_step, length, BITS,
 ):  # fmt: skip
-    schedule, unit = Schedule(jobs, heads, tiles, paired), scale * (1 / softmax.LN_2)
-    problem = Problem(schedule, group, n_q, n_k, diagonal, scale, unit, plan)
+    schedule = Schedule(DRAWN, tickets, tiles, paired, abreast, spare)
+    tiling = Tiling(
+        heads, n_rows, n_columns, left, right, STARTS, OTHER_STARTS, count,
+        masks.Lists(LISTS, batch_step, head_step, length, BITS), ORDER,
+        plan.block_q, plan.block_k, False,
+    )  # fmt: skip
+    early: gl.constexpr = extras.softcap is not None or extras.SLOPES is not None
+    late = gl.to_tensor(1.0) if early else scale
+    problem = Problem(tiling, extras, scale, late, late * (1 / softmax.LN_2), early, plan)
     shared = Shared(
-        ring_of(buffers(Q, 2 * plan.groups), writers=1, readers=1),
-        ring_of(buffers(K, plan.stages), writers=1, readers=plan.groups),
-        ring_of(buffers(V, plan.stages), writers=1, readers=plan.groups),
+        new_cards(readers=plan.groups),
+        ring_for(Q, plan.q_stages * plan.groups, 1, 1, panels),
+        ring_for(K, plan.stages, 1, plan.groups, panels),
+        ring_for(V, plan.stages, 1, plan.groups),
         buffers(O, plan.groups),
         barriers(plan.groups, 1),
         overflow.new_flags(plan.groups),
@@ -254,16 +311,17 @@ def forward_kernel(
         gl.warp_specialize([
             (consumer, (problem, shared, O, LSE, gl.constexpr(0))),
             (consumer, (problem, shared, O, LSE, gl.constexpr(1))),
-            (loader, (problem, shared, Q, K, V)),
-        ], [4, 1], [240, 24])  # fmt: skip
+            (loader, (problem, shared, schedule, Q, K, V, group)),
+        ], [4, 1], [232, 40])  # fmt: skip
     else:
         gl.warp_specialize([
             (consumer, (problem, shared, O, LSE, gl.constexpr(0))),
             (consumer, (problem, shared, O, LSE, gl.constexpr(1))),
             (consumer, (problem, shared, O, LSE, gl.constexpr(2))),
             (consumer, (problem, shared, O, LSE, gl.constexpr(3))),
-            (loader, (problem, shared, Q, K, V)),
+            (loader, (problem, shared, schedule, Q, K, V, group)),
         ], [4, 4, 4, 1], [112, 112, 112, 32])  # fmt: skip
+    shared.cards.ring.close()
     shared.q.close()
     shared.k.close()
     shared.v.close()

@@ -6,6 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
+HELD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
+
 
 @gluon.constexpr_function
 def product_layout(columns: int) -> Any:
@@ -22,6 +24,15 @@ def accumulator(rows: gl.constexpr, columns: gl.constexpr):
 def product(a, b):
     """Start `a @ b` on the tensor cores. `warpgroup_mma_wait` turns what this returns into it."""
     return warpgroup_mma(a, b, accumulator(a.shape[0], b.shape[1]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def dots(a, b):
+    """Start `a @ b.T`, for two tiles that are each a tuple of panels."""
+    soon = product(a[0], b[0].permute((1, 0)))
+    for panel in gl.static_range(1, len(a)):
+        soon = warpgroup_mma(a[panel], b[panel].permute((1, 0)), soon, is_async=True)
+    return soon
 
 
 @gluon.jit
@@ -42,11 +53,34 @@ def row_numbers(x):
 
 
 @gluon.jit
+def column_numbers(x):
+    return gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))
+
+
+@gluon.jit
 def left_of(x, limit):
     """Whether each entry's column is below its row's `limit`."""
-    columns = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+    columns = column_numbers(x)[None, :]
     # Two bits of a column say which thread holds it. The rest are constants, and take no registers.
     return (columns & ~6) < limit[:, None] - (columns & 6)
+
+
+@gluon.jit
+def picked(x, words):
+    """Each entry's bit, where each row has a word for every 32 columns."""
+    columns, word = column_numbers(x)[None, :], gl.zeros_like(x).to(gl.int32)
+    for i in gl.static_range(len(words)):
+        word = gl.where((columns & ~31) == 32 * i, words[i][:, None] >> (columns & 6), word)
+    return (word & (1 << (columns & 25))) != 0
+
+
+@gluon.jit
+def pieces(x, width: gl.constexpr):
+    """`x` whole, or its left and right halves. They stay in their registers."""
+    if x.shape[1] == width:
+        return (x,)
+    else:
+        return gl.split(x.reshape([x.shape[0], 2, width]).permute(0, 2, 1))
 
 
 @gluon.jit
@@ -57,11 +91,17 @@ def thread_sums(x):
 
 @gluon.jit
 def as_held(x):
-    """A 64 by 64 product, flat in the order that its threads hold it, and each entry's place.
+    """A 64 by 64 product, flat in the order that its threads hold it.
 
     Nothing moves. Stored in this order, a warp writes 512 bytes in a row with each instruction.
     """
     # (warp, half of its rows, row, eighth of the columns, thread, column)
     x = x.reshape([4, 2, 8, 8, 4, 2]).permute(3, 0, 2, 4, 1, 5).reshape([64 * 64])
-    flat: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
-    return gl.convert_layout(x, flat, assert_trivial=True), gl.arange(0, 64 * 64, flat)
+    return gl.convert_layout(x, HELD, assert_trivial=True)
+
+
+@gluon.jit
+def as_product(x):
+    """The reverse of `as_held`."""
+    x = x.reshape([8, 4, 8, 4, 2, 2]).permute(1, 4, 2, 0, 3, 5).reshape([64, 64])
+    return gl.convert_layout(x, product_layout(64), assert_trivial=True)

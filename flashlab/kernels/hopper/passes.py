@@ -1,59 +1,70 @@
 """What the host does for each pass: allocate, describe the tensors, and launch."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from flashlab.kernels import runtime
-from flashlab.kernels.hopper import plans
+from flashlab.kernels.hopper import order, plans, schedule, sender
 from flashlab.kernels.hopper.backward import backward_kernel
 from flashlab.kernels.hopper.forward import forward_kernel
 from flashlab.kernels.hopper.postprocess import postprocess_kernel
-from flashlab.kernels.hopper.preprocess import SUMS_PER_TILE, preprocess_kernel
-from flashlab.kernels.hopper.schedule import count_jobs
+from flashlab.kernels.hopper.preprocess import SHARE, preprocess_kernel
 from flashlab.kernels.launch import Tiles, launch
 from flashlab.kernels.portable import memory
+from flashlab.kernels.variants import masks, packed, scores
+from flashlab.kernels.variants.band import Band, sides
 from flashlab.options import Gradients, Options, Saved
 
-# In shared memory, a tile's rows are shuffled in pieces of 16 bytes so that no two share a bank.
-_SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
-_PLAIN = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=1)
 
-
-class _Descriptor(TensorDescriptor):
+class Descriptor(TensorDescriptor):
     """Without the checks that `memory.readable` has made. Past an edge, a load gives zeros."""
 
-    def __init__(self, base: Tensor, *block_shape: int) -> None:
-        self.base, self.shape, self.strides = base, tuple(base.shape), base.stride()
-        self.block_shape = list(block_shape)
-        self.layout = _SWIZZLED if base.ndim == 4 else _PLAIN
+    def __init__(self, base: Tensor, shape: Any, strides: Any, block_shape: list[int]) -> None:
+        self.base, self.shape, self.strides, self.block_shape = base, shape, strides, block_shape
+        self.layout = _layout(base.element_size(), len(shape))
+
+
+@functools.cache
+def _layout(size: int, rank: int) -> Any:
+    """In shared memory, a tile's rows are shuffled 16 bytes at a time, so no two share a bank."""
+    return gl.NVMMASharedLayout(0 if size == 4 else 128, 8 * size, rank)
+
+
+def describe(x: Tensor, rows: int, columns: int, count: int | None = None) -> Descriptor:
+    """As `memory.describe`."""
+    if count is None:
+        return Descriptor(x, tuple(x.shape), x.stride(), [1, 1, rows, columns])
+    ragged = memory.describe(x, rows, count, columns)
+    return Descriptor(x, ragged.shape, ragged.strides, ragged.block_shape)
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, options: Options, plan: plans.ForwardPlan | None = None
 ) -> Saved:
     """For non-empty `(batch, heads, length, head_dim)` tensors with any strides."""
-    (batch, heads, n_q, _), (_, key_heads, n_k, d_v) = q.shape, v.shape
-    d, sms = _padded_dim(q, v), runtime.target(q.get_device()).sms
-    causal = options.right is not None
-    plan = plan or plans.choose(d, q.dtype, batch * heads, n_q, causal, sms)
-    scale = options.scale
+    (batch, heads, n_q, d_q), (_, key_heads, n_k, d_v) = q.shape, v.shape
+    (d, d_o), sms = plans.padded(d_q, d_v), runtime.target(q.get_device()).sms
+    plan = plan or plans.choose(d, q.dtype, batch * heads, n_q, options, sms)
+    scale, count = options.scale, packed.count(options)
     if scale < 1e-40:  # the largest product has to be the largest score, and -inf * 0 is NaN
         q, scale = (-q, -scale) if scale < -1e-40 else (q * 0, 1.0)
     o = memory.writable(q, d_v, options)
     lse = q.new_empty((batch, heads, n_q), dtype=torch.float32)
-    tiles = -(-n_q // plan.block_q)
-    paired = int(causal and plan.persistent and batch * heads * tiles > sms)
-    jobs = count_jobs(batch * heads, tiles, paired)
-    queries, keys = (1, 1, 64, d), (1, 1, plan.block_k, d)
+    programs, _, work = _work(q, heads, n_k, options, plan, False, sms, plan.persistent)
+    panel = d if d <= 128 else 64
     launch(
-        forward_kernel, min(jobs, sms) if plan.persistent else jobs, q,
-        Tiles(plan.block_q, plan.block_k, 4, 1),
-        _Descriptor(memory.readable(q), *queries), _Descriptor(memory.readable(k), *keys),
-        _Descriptor(memory.readable(v), *keys), _Descriptor(o, *queries), lse, float(scale),
-        jobs, heads, tiles, paired, heads // key_heads, n_q, n_k, _diagonal(options, n_q, n_k),
-        plan, maxnreg=_registers(plan.groups),
+        forward_kernel, programs, q, Tiles(plan.block_q, plan.block_k, 4, 1),
+        describe(memory.readable(q), 64, panel, count),
+        describe(memory.readable(k), plan.block_k, panel, count),
+        describe(memory.readable(v), plan.block_k, d_o, count),
+        describe(o, 64, d_o if d <= 128 else d_o // 2, count),
+        lse, _extras(options), float(scale), heads // key_heads, plan, d // panel, *work,
+        maxnreg=registers(plan.groups),
     )  # fmt: skip
     return Saved(memory.unpadded(o, options), lse, None)
 
@@ -68,58 +79,97 @@ def backward(
     options: Options,
     with_dmask: bool = False,
 ) -> Gradients:
-    """With the signature of every backend's. There is never a mask, so never its gradient."""
+    """With the signature of every backend's. A mask is boolean, so it never has a gradient."""
     q, k, v, o, do = map(memory.readable, (q, k, v, saved.o, do))
     (batch, heads, n_q, d_q), (_, key_heads, n_k, d_v) = q.shape, v.shape
-    d, sms = _padded_dim(q, v), runtime.target(q.get_device()).sms
-    block_q = SUMS_PER_TILE.value // d
-    steps, tiles = -(-n_q // block_q), -(-n_k // 128)
-    blocks, shape = batch * heads * steps, Tiles(block_q, 128, 4, 1)
-    queries, keys, own_keys = ((1, 1, rows, d) for rows in (block_q, 128, 64))
+    plan, sms = plans.backward(*plans.padded(d_q, d_v)), runtime.target(q.get_device()).sms
+    block_q, block_k, count = plan.block_q, plan.block_k, packed.count(options)
+    slots, group = packed.slots(n_q, count, block_q), heads // key_heads
+    copies = plans.copies(group, batch * key_heads * -(-n_k // block_k), options, sms)
+    blocks, owners, shape = batch * heads * slots, key_heads * copies, Tiles(block_q, block_k, 4, 1)
+    programs, drawn, work = _work(q, owners, n_k, options, plan, True, sms)
 
     stats, largest = saved.lse.new_empty(blocks * 3 * block_q), saved.lse.new_empty(blocks)
-    sums = saved.lse.new_empty(blocks * SUMS_PER_TILE.value)
+    sums = saved.lse.new_empty(blocks * plan.shares * SHARE.value)
+    turns = q.new_empty(2 * blocks, dtype=torch.int32) if options.deterministic else None
+    dsinks = None if options.sinks is None else saved.lse.new_empty(saved.lse.shape)
+    extras = _extras(options)
+    sizes = options.starts_q, count, heads, slots, n_q, block_q, plan.shares
     launch(
         preprocess_kernel, blocks, q, shape,
-        memory.describe(o, block_q, None, d), memory.describe(do, block_q, None, d),
-        saved.lse.contiguous(), dlse if dlse is None else dlse.contiguous(), stats, largest, sums,
-        heads, steps, n_q, block_q,
+        memory.describe(o, block_q, count, plan.d_v), memory.describe(do, block_q, count, plan.d_v),
+        saved.lse.contiguous(), dlse if dlse is None else dlse.contiguous(), dsinks,
+        stats, largest, sums, turns, drawn, extras, *sizes,
     )  # fmt: skip
-    causal = options.right is not None
-    copies = plans.copies(heads // key_heads, batch * key_heads * tiles, causal, sms)
-    owners = key_heads * copies
     like = k if copies == 1 else k.new_empty(()).expand(batch, owners, n_k, 1)
     dk, dv = memory.writable(like, d_q, options), memory.writable(like, d_v, options)
-    paired = int(causal and batch * owners * tiles > sms)
-    jobs = count_jobs(batch * owners, tiles, paired)
+    panel, (rows, columns) = plan.d // plan.panels, sender.SHARE.value
     launch(
-        backward_kernel, min(jobs, sms), q, shape,
-        _Descriptor(q, *queries), _Descriptor(k, *keys), _Descriptor(v, *keys),
-        _Descriptor(do, *queries), _Descriptor(stats, block_q), largest, sums,
-        _Descriptor(dk, *own_keys), _Descriptor(dv, *own_keys), options.scale,
-        jobs, owners, tiles, paired, heads // owners, copies, steps, blocks, n_k,
-        _diagonal(options, n_q, n_k), maxnreg=_registers(2),
+        backward_kernel, programs, q, shape,
+        describe(q, block_q, panel, count), describe(k, block_k, panel, count),
+        describe(v, block_k, plan.d_v, count), describe(do, block_q, plan.d_v, count),
+        Descriptor(stats, (blocks * 3 * block_q,), (1,), [block_q]), largest,
+        Descriptor(sums, (blocks * plan.shares * rows, columns), (columns, 1), [rows, columns]),
+        turns, describe(dk, 64, panel, count), describe(dv, 64, min(plan.d_v, 128), count),
+        extras, options.scale, group // copies, copies, slots, blocks, plan, *work,
+        maxnreg=registers(2),
     )  # fmt: skip
     dq = memory.writable(q, d_q, options)
     launch(
         postprocess_kernel, blocks, q, shape,
-        sums, memory.describe(dq, block_q, None, d), options.scale, heads, steps, block_q,
+        sums, turns, memory.describe(dq, 64, count, 64), options.scale, *sizes,
     )  # fmt: skip
     if copies > 1:
         dk, dv = (x.unflatten(1, (key_heads, copies)).sum(2, dtype=x.dtype) for x in (dk, dv))
     dq, dk, dv = (memory.unpadded(x, options) for x in (dq, dk, dv))
-    return Gradients(dq, dk, dv, None)
+    return Gradients(dq, dk, dv, None, dsinks)
 
 
-def _padded_dim(q: Tensor, v: Tensor) -> int:
-    return 64 if max(q.shape[3], v.shape[3]) <= 64 else 128
+def _work(
+    q: Tensor,
+    heads: int,
+    n_k: int,
+    options: Options,
+    plan: plans.ForwardPlan | plans.BackwardPlan,
+    turned: bool,
+    sms: int,
+    persistent: bool = True,
+) -> tuple[int, Tensor | None, tuple[Any, ...]]:
+    """How many programs, their counter of tickets, and the arguments that both kernels end with."""
+    batch, _, n_q, _ = q.shape
+    (left, right), count = sides(options, n_q, n_k), packed.count(options)
+    right = n_q if right is None else right
+    if turned:
+        band, rows, columns = Band(n_k, n_q, right, left), plan.block_k, plan.block_q
+        starts = options.starts_k, options.starts_q, count
+    else:
+        band, rows, columns = Band(n_q, n_k, left, right), plan.block_q, plan.block_k
+        starts = options.starts_q, options.starts_k, count
+    tiles = packed.slots(band.n_q, count, rows)
+    irregular = options.mask is not None or count is not None
+    drawn, ranked, lists = None, None, masks.NONE
+    if irregular or (turned and options.deterministic) or plans.X.get("drawn"):
+        sizes = schedule.drawn(batch * heads, tiles, sms * plans.X.get("sections", 1))
+        drawn = q.new_empty(1 + sizes.tickets, dtype=torch.int32)
+        if not turned and not irregular: drawn[:1].zero_()
+    else:
+        triangle = options.right is not None and (left is None or 4 * left > n_k)
+        paired = triangle and persistent and batch * heads * tiles > sms
+        sizes = schedule.dealt(batch * heads, tiles, paired)
+    if options.mask is not None:
+        lists = masks.lists(options, n_q, n_k, rows, columns, turned, with_bits=True)
+    if drawn is not None and irregular:
+        ranked = order.rank(drawn, starts, lists, tiles, band, rows)
+    jobs = sizes.tickets >> sizes.paired
+    arguments = drawn, *sizes, heads, *band, *starts, ranked, *lists
+    return min(jobs, sms) if persistent else jobs, drawn, arguments
 
 
-def _diagonal(options: Options, n_q: int, n_k: int) -> int:
-    """Query `i` sees the keys up to `i + diagonal`. Without a causal mask, that is all of them."""
-    return n_k if options.right is None else n_k - n_q + min(options.right, n_q)
+def _extras(options: Options) -> scores.Extras:
+    """Less the mask, which these kernels read as bits."""
+    return scores.extras(options if options.mask is None else options._replace(mask=None))
 
 
-def _registers(groups: int) -> int:
+def registers(groups: int) -> int:
     """For each thread at launch, before the loader's warp group gives its share to the others."""
     return 65536 // (128 * (groups + 1)) // 8 * 8

@@ -1,37 +1,53 @@
-"""The small kernel before the backward kernel, in plain Triton.
-
-Each program takes one tile of queries. Its sums for dQ are two blocks of 64 by 64, one for each
-warp group of the backward kernel, in the order of `layouts.as_held`.
-"""
+"""The small kernel before the backward kernel, in plain Triton: one program for a tile of queries."""
 
 import triton
 import triton.language as tl
 
+from flashlab.kernels.portable import tile
+from flashlab.kernels.variants import packed, sinks
 from flashlab.kernels.variants.scores import LOG2_E
 
-SUMS_PER_TILE = tl.constexpr(2 * 64 * 64)
+SHARE = tl.constexpr(64 * 64)  # of dQ's sums, in the order of `layouts.as_held`
 
 
 @triton.jit
-def locate(block, heads, steps, block_q: tl.constexpr):
-    """`(batch, head, first query)`."""
-    return block // steps // heads, block // steps % heads, block % steps * block_q
+def locate(block, STARTS, count, heads, slots, n_q, block_q: tl.constexpr):
+    """`(span, head, first query)`."""
+    batch, row = block // slots // heads, block % slots * block_q
+    span, _, i = packed.find(batch, row, STARTS, STARTS, count, n_q, n_q, block_q)
+    return span, block // slots % heads, i
 
 
-@triton.jit(do_not_specialize=("heads", "steps", "n_q", "LSE", "DLSE"))
+@triton.jit(do_not_specialize=("LSE", "DLSE", "STARTS", "count", "heads", "slots", "n_q"))
 def preprocess_kernel(
-    O, DO, LSE, DLSE, STATS, LARGEST, SUMS, heads, steps, n_q, block_q: tl.constexpr
-):
-    """Clear the tile's sums, and leave its `delta`, its `lse` in base 2 and its `lse` in STATS."""
+    O, DO, LSE, DLSE, DSINKS, STATS, LARGEST, SUMS, TURNS, DRAWN, extras,
+    STARTS, count, heads, slots, n_q, block_q: tl.constexpr, shares: tl.constexpr,
+):  # fmt: skip
+    """Leave the tile's `delta`, its `lse` in base 2 and its `lse` in STATS, and clear its sums."""
     block = tl.program_id(0)
-    batch, head, i = locate(block, heads, steps, block_q)
-    o, do = O.load([batch, head, i, 0]), DO.load([batch, head, i, 0])
-    delta = tl.sum(o.to(tl.float32) * do.to(tl.float32), 3).reshape(block_q)
+    span, head, i = locate(block, STARTS, count, heads, slots, n_q, block_q)
     rows = i + tl.arange(0, block_q)
-    at = (block // steps).to(tl.int64) * n_q + rows
+    real = (rows >= 0) & (rows < span.length)
+    at = (block // slots).to(tl.int64) * n_q + span.start + rows
+    lse = tl.load(LSE + at, mask=real, other=float("-inf"))
+    if TURNS is None:
+        SUMS += block.to(tl.int64) * shares * SHARE
+        for share in tl.static_range(shares):
+            tl.store(SUMS + share * SHARE + tl.arange(0, SHARE), 0.0)
+    else:
+        tl.store(TURNS + 2 * block + tl.arange(0, 2), 0)
+    if DRAWN is not None:
+        tl.store(DRAWN, 0, mask=block == 0)
+
+    i = tl.where(i < 0, span.length, i)
+    o, do = tile.load(O, span, head, i), tile.load(DO, span, head, i)
+    delta = tl.sum(o.to(tl.float32) * do.to(tl.float32), 1)
     if DLSE is not None:  # the gradient of lse with respect to the scores is p
-        delta -= tl.load(DLSE + at, mask=rows < n_q, other=0.0)
-    lse = tl.load(LSE + at, mask=rows < n_q, other=float("-inf"))
+        delta -= tl.load(DLSE + at, mask=real, other=0.0)
+    if DSINKS is not None:
+        sink = sinks.load(extras, span.batch, head, span.start + rows, real)
+        tl.store(DSINKS + at, sinks.gradient(sink, lse, 0.0, delta), mask=real)
+        lse = tl.where(lse < sinks.LOWEST, float("-inf"), lse)
     # +inf gives p = 0 to a row that saw no key, and to the padding, with no mask in any loop.
     fully_masked = lse == float("-inf")
     tl.store(LARGEST + block, tl.max(tl.where(fully_masked, 0.0, tl.abs(lse))) * LOG2_E)
@@ -40,4 +56,3 @@ def preprocess_kernel(
     tl.store(stats, tl.where(fully_masked, 0.0, delta))
     tl.store(stats + block_q, lse * LOG2_E)
     tl.store(stats + 2 * block_q, lse)
-    tl.store(SUMS + block.to(tl.int64) * SUMS_PER_TILE + tl.arange(0, SUMS_PER_TILE), 0.0)

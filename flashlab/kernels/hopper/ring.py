@@ -54,10 +54,11 @@ def arrive(barrier):
 
 @record
 class Ring:
-    slots: gl.shared_memory_descriptor  # (stages, ...)
+    slots: gl.shared_memory_descriptor  # (stages * across, ...)
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
     stages: gl.constexpr
+    across: gl.constexpr  # a tile may be several panels side by side, since 192 is no power of 2
 
     @gluon.jit
     def slot(self, n):
@@ -70,7 +71,18 @@ class Ring:
     @gluon.jit
     def tile(self, n):
         """Tile `n` as a matrix, with no waiting."""
-        return matrix(self.slots.index(self.slot(n)))
+        return self.panels(n)[0]
+
+    @gluon.jit
+    def panels(self, n):
+        return self.panels_in(self.slot(n))
+
+    @gluon.jit
+    def panels_in(self, slot):
+        found = ()
+        for panel in gl.static_range(self.across):
+            found += (matrix(self.slots.index(slot * self.across + panel)),)
+        return found
 
     @gluon.jit
     def claim(self, n):
@@ -86,8 +98,10 @@ class Ring:
         """Claim tile `n`, and have TMA write it and publish it."""
         self.claim(n)
         full = self.full.index(self.slot(n))
-        mbarrier.expect(full, source.block_type.nbytes)
-        copy_in(source, at, full, self.slots.index(self.slot(n)))
+        mbarrier.expect(full, self.across * source.block_type.nbytes)
+        for panel in gl.static_range(self.across):
+            copy_in(source, at, full, self.slots.index(self.slot(n) * self.across + panel))
+            at = at[:-1] + (at[-1] + source.block_shape[-1],)  # noqa: RUF005
 
     @gluon.jit
     def wait(self, n):
@@ -112,13 +126,22 @@ class Ring:
     @gluon.jit
     def beside(self, source):
         """A ring of other tiles that come and go with these. Each such ring is one more writer."""
-        return Ring(buffers(source, self.stages), self.full, self.empty, self.stages)
+        return Ring(buffers(source, self.stages), self.full, self.empty, self.stages, 1)
 
 
 @gluon.jit
-def ring_of(slots, writers: gl.constexpr, readers: gl.constexpr):
-    stages: gl.constexpr = slots.shape[0]
-    return Ring(slots, barriers(stages, writers), barriers(stages, readers), stages)
+def ring_of(slots, writers: gl.constexpr, readers: gl.constexpr, across: gl.constexpr = 1):
+    stages: gl.constexpr = slots.shape[0] // across
+    return Ring(slots, barriers(stages, writers), barriers(stages, readers), stages, across)
+
+
+@gluon.jit
+def ring_for(
+    source, stages: gl.constexpr, writers: gl.constexpr, readers: gl.constexpr,
+    across: gl.constexpr = 1,
+):  # fmt: skip
+    """A ring of a descriptor's tiles."""
+    return ring_of(buffers(source, stages * across), writers, readers, across)
 
 
 @gluon.jit
@@ -133,7 +156,7 @@ def send(x, buffer, target, at):
     """Write `x` to global memory by way of `buffer`, and do not wait for it to get there."""
     tma.store_wait(0)  # for the last tile to leave the buffer
     sync_warps()
-    matrix(buffer).store(x.to(target.dtype))
+    matrix(buffer).store(x)
     fence_async_shared()
     sync_warps()
     copy_out(target, at, buffer)
@@ -141,8 +164,29 @@ def send(x, buffer, target, at):
 
 @gluon.jit
 def matrix(tile):
-    """A tile of one head is `(1, 1, rows, head_dim)` to TMA."""
-    if len(tile.shape) == 4:
-        return tile.reshape([tile.shape[2], tile.shape[3]])
+    """A tile of one head is `(1, ..., 1, rows, head_dim)` to TMA."""
+    if len(tile.shape) > 2:
+        return tile.reshape([tile.shape[-2], tile.shape[-1]])
     else:
         return tile
+
+
+@gluon.jit
+def integers(n: gl.constexpr):
+    """Room for `n` of them, to `write` and to `read` one at a time."""
+    return gl.allocate_shared_memory(gl.int32, [n, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def write(room, i, number):
+    room.index(i).store(gl.full([1], number, gl.int32, _one_number(gl.num_warps())))
+
+
+@gluon.jit
+def read(room, i):
+    return room.index(i).load(_one_number(gl.num_warps())).item()
+
+
+@gluon.constexpr_function
+def _one_number(warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1], [32], [warps], [0])

@@ -1,9 +1,14 @@
 """Which tiles each program of a persistent grid takes.
 
-There is one program for each SM, and jobs are dealt to them in turn, a head at a time, so that
-programs which run together find that head in the L2 cache. A job is one tile. Under a causal mask
-it is two, the longest that is left and the shortest, so that all jobs cost the same.
+There is one program for each SM. Tiles are numbered by *tickets*, a few heads at a time, so that
+programs which run together find those heads in the L2 cache. There are two ways to share them out:
+
+    dealt    in turn, where the host knows what each tile costs. Under a causal mask they go in
+             pairs, the longest that is left and the shortest, so that all pairs cost the same.
+    drawn    from a counter, longest first, by whichever program is free
 """
+
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -11,30 +16,66 @@ from triton.experimental.gluon import language as gl
 from flashlab.kernels.hopper.compat import record
 
 
-def count_jobs(heads: int, tiles: int, paired: int) -> int:
-    return heads * ((tiles + paired) >> paired)
+class Sizes(NamedTuple):
+    """The numbers of a `Schedule`, on the host."""
+
+    tickets: int
+    tiles: int
+    paired: int = 0
+    abreast: int = 1
+    spare: int = 0
+
+
+def dealt(heads: int, tiles: int, paired: bool) -> Sizes:
+    return Sizes(heads * (tiles + (tiles & paired)), tiles, int(paired))
+
+
+def drawn(heads: int, tiles: int, sms: int) -> Sizes:
+    """Enough heads go abreast for their short tiles to fill the gaps that the long ones leave."""
+    sections = max(heads * tiles // (2 * sms), 1)
+    abreast = -(-heads // sections)
+    spare = -heads % abreast
+    return Sizes((heads + spare) * tiles, tiles, 0, abreast, spare)
 
 
 @record
 class Schedule:
-    jobs: gl.tensor  # in the whole grid
-    heads: gl.tensor
+    # If tickets are drawn: the counter, and then for each ticket the next that its program drew.
+    DRAWN: Any
+    tickets: gl.tensor  # in the whole grid
     tiles: gl.tensor  # in each head
     paired: gl.tensor  # 1 or 0
+    abreast: gl.tensor  # heads
+    spare: gl.tensor  # heads that do not exist, and make up the number of the first to go abreast
 
     @gluon.jit
-    def rounds(self):
-        """How many tiles this program takes, at most."""
-        return gl.cdiv(self.jobs - gl.program_id(0), gl.num_programs(0)) << self.paired
+    def first(self):
+        return gl.program_id(0) << self.paired
 
     @gluon.jit
-    def tile(self, r):
-        """`(batch, head, rank)` for round `r`. Rank 0 is the longest tile, and -1 is none."""
-        job = gl.program_id(0) + (r >> self.paired) * gl.num_programs(0)
-        per_head = (self.tiles + self.paired) >> self.paired
-        head = job // per_head
-        # Shifted by one each time round, or the same programs could get every middle tile.
-        rank = (job + head * per_head // gl.num_programs(0)) % per_head
-        partner = self.tiles - 1 - rank  # of an odd number, the middle tile has none
-        rank = gl.where((r & self.paired) == 0, rank, gl.where(partner == rank, -1, partner))
-        return head // self.heads, head % self.heads, rank
+    def after(self, ticket, again: gl.constexpr):
+        """This program's next ticket. Going through them `again`, it gets the same ones."""
+        if self.DRAWN is None:
+            others = (gl.num_programs(0) - 1) << self.paired
+            following = ticket + 1 + gl.where((ticket & self.paired) == self.paired, others, 0)
+        elif again:
+            following = gl.load(self.DRAWN + 1 + ticket, volatile=True)
+        else:
+            following = gl.num_programs(0) + gl.atomic_add(self.DRAWN, 1, sem="relaxed")
+            gl.store(self.DRAWN + 1 + ticket, following)
+        return following
+
+    @gluon.jit
+    def tile(self, ticket):
+        """`(head, rank, real)`. Heads are those of the whole batch, and rank 0 is the longest."""
+        if self.DRAWN is None:
+            pair, per_head = ticket >> self.paired, (self.tiles + self.paired) >> self.paired
+            head = pair // per_head
+            # Shifted by one each time round, or the same programs could get every middle tile.
+            rank = (pair + head * per_head // gl.num_programs(0)) % per_head
+            second, partner = (ticket & self.paired) != 0, self.tiles - 1 - rank
+            return head, gl.where(second, partner, rank), ~(second & (partner == rank))
+        else:
+            level = ticket // self.abreast
+            head = level // self.tiles * self.abreast + ticket % self.abreast - self.spare
+            return gl.maximum(head, 0), level % self.tiles, head >= 0

@@ -70,12 +70,23 @@ def rounded(p, dtype: gl.constexpr):
 
 @gluon.jit
 def rescale(acc, alpha, form: gl.constexpr):
-    return acc if form == FIXED_MAX else acc * by_row(alpha, acc)
+    return acc if form == FIXED_MAX else times(acc, alpha)
+
+
+@gluon.jit
+def times(acc, factor):
+    return acc * by_row(factor, acc)
+
+
+@gluon.jit
+def saw_nothing(m, unit):
+    """From a running `m` alone. With a larger `unit`, a real score could be as low."""
+    return (m == MASKED_MAX) & (unit < 0.8)
 
 
 @gluon.jit
 def finish(acc, m, l, used, fully_masked, scale, form: gl.constexpr):
-    """`(o, lse, in_range)`. A row that saw no key has `l` 0, and gets `o` 0 and `lse` -inf."""
+    """`(1 / l, lse, in_range)`. A row that saw no key has `l` 0, and gets `o` 0 and `lse` -inf."""
     l = gl.convert_layout(gl.sum(l, 1), m.type.layout)
     size = l + gl.convert_layout(gl.sum(gl.abs(acc), 1), m.type.layout)
     # The key that set `m` weighs 1, unless rounding went badly wrong. NaN fails both tests.
@@ -83,4 +94,4 @@ def finish(acc, m, l, used, fully_masked, scale, form: gl.constexpr):
     lse = m * (scale if form == EXACT_MAX else LN_2) + gl.log2(l) * LN_2
     if form == FIXED_MAX:
         l = gl.convert_layout(gl.sum(used, 1), m.type.layout)
-    return acc * by_row(1 / gl.where(l == 0, 1.0, l), acc), lse, in_range
+    return 1 / gl.where(l == 0, 1.0, l), lse, in_range

@@ -38,8 +38,12 @@ NONE = Lists()
 @triton.jit
 def find(lists, batch, head, index):
     """The list for this tile of rows."""
-    number = batch.to(tl.int64) * lists.batch_step + head.to(tl.int64) * lists.head_step + index
-    return lists.LISTS + number * lists.length
+    return numbered(lists, batch * lists.batch_step + head * lists.head_step + index)
+
+
+@triton.jit
+def numbered(lists, number):
+    return lists.LISTS + number.to(tl.int64) * lists.length
 
 
 @triton.jit

@@ -40,14 +40,27 @@ def slot(start, packed, step: tl.constexpr):
 @triton.jit
 def find(batch, row, STARTS, OTHER_STARTS, count, n, n_other, step: tl.constexpr):
     """The sequence that a row of the slots belongs to: its two spans, and the row within it."""
+    packed = 0 if STARTS is None else number(row, STARTS, count, step)
+    return spans(batch, packed, row, STARTS, OTHER_STARTS, count, n, n_other, step)
+
+
+@triton.jit
+def number(row, STARTS, count, step: tl.constexpr):
+    """Of the sequence for one row of the slots, or for each of a column of them."""
+    passed = row * 0 + tl.zeros([32], tl.int32)
+    for first in range(1, count + 1, 32):
+        later = first + tl.arange(0, 32)
+        starts = tl.load(STARTS + later, mask=later <= count, other=0)
+        passed += ((later <= count) & (slot(starts, later, step) <= row)).to(tl.int32)
+    return tl.sum(passed, -1)
+
+
+@triton.jit
+def spans(batch, packed, row, STARTS, OTHER_STARTS, count, n, n_other, step: tl.constexpr):
+    """`find`, given that number."""
     if STARTS is None:
         own, other = Span(batch, 0, 0, n), Span(batch, 0, 0, n_other)
     else:
-        packed = 0
-        for first in range(1, count + 1, 128):
-            later = first + tl.arange(0, 128)
-            starts = tl.load(STARTS + later, mask=later <= count, other=0)
-            packed += tl.sum(((later <= count) & (slot(starts, later, step) <= row)).to(tl.int32))
         start, length = _bounds(STARTS, packed, count, n)
         other_start, other_length = _bounds(OTHER_STARTS, packed, count, n_other)
         # Rows after the last sequence count as one more, which meets nothing and so gets zeros.
