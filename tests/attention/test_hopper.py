@@ -1,6 +1,5 @@
 """The Hopper backend on shapes that fill the GPU, and how "auto" comes to use it or not."""
 
-import random
 import subprocess
 import sys
 import warnings
@@ -15,6 +14,7 @@ from flashlab.kernels import runtime
 from flashlab.kernels.hopper import plans
 from flashlab.options import Options
 from tests.attention.harness import HOPPER, LAYOUTS, qkv, randn, verify
+from tests.attention.random_calls import KINDS, random_call
 
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 # Head dimension and heads, for each plan of the forward kernel at 1,100 queries.
@@ -255,28 +255,13 @@ def test_deterministic_gives_the_same_bits(head_dim):
 
 
 @on_hopper
-@HALVES
-@pytest.mark.parametrize("head_dim", [64, 128])
-@pytest.mark.parametrize("seed", range(5))
-def test_a_thousand_random_calls(seed, head_dim, dtype):
-    """50 in each case. A wrong barrier shows as a hang, or as bits that vary."""
-    draw = random.Random(f"{seed} {head_dim} {dtype}")
-
-    def length():
-        near_an_edge = 64 * draw.randint(1, 20) + draw.randint(-1, 1)
-        return draw.choice([near_an_edge, draw.randint(1, 200), draw.randint(1, 1500)])
-
-    for call in range(50):
-        batch, key_heads, group = draw.randint(1, 4), draw.randint(1, 9), draw.choice([1, 1, 2, 6])
-        n_q = length()
-        n_k, causal = draw.choice([n_q, length()]), draw.random() < 0.5
-        leads = {"lead": (batch, key_heads * group), "lead_k": (batch, key_heads)}
-        q, k, v = qkv(n_q, n_k, head_dim, **leads, dtype=dtype, seed=call)
-        if draw.random() < 0.2:
-            k[-1, :, draw.randrange(n_k)] *= 100
-        if draw.random() < 0.5:
-            q, k, v = map(LAYOUTS["heads_transposed"], (q, k, v))
-        do = randn(*q.shape, dtype=dtype)
-        first = verify(HOPPER, q, k, v, do, by_batch=True, causal=causal)
-        again = HOPPER.run(q, k, v, do, None, causal=causal)
-        assert all(torch.equal(first[name], again[name]) for name in ("o", "lse", "dk", "dv"))
+@pytest.mark.parametrize("first", [0, 15, 30, 45])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_thousand_random_calls(first, kind):
+    """15 in each case. A wrong barrier shows as a hang, or as bits that vary."""
+    for seed in range(first, first + 15):
+        call = random_call(kind, seed, longest=1500, most_heads=20)
+        found, again = (call.run(hopper.forward, hopper.backward) for _ in range(2))
+        call.check(found)
+        varying = {name for name in found if not torch.equal(found[name], again[name])}
+        assert varying <= (set() if call.options.deterministic else {"dq"})

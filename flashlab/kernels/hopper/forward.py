@@ -312,7 +312,7 @@ def forward_kernel(
             (consumer, (problem, shared, O, LSE, gl.constexpr(0))),
             (consumer, (problem, shared, O, LSE, gl.constexpr(1))),
             (loader, (problem, shared, schedule, Q, K, V, group)),
-        ], [4, 1], [232, 40])  # fmt: skip
+        ], [4, 1], [240, 24])  # fmt: skip
     else:
         gl.warp_specialize([
             (consumer, (problem, shared, O, LSE, gl.constexpr(0))),

@@ -26,13 +26,13 @@ class Descriptor(TensorDescriptor):
 
     def __init__(self, base: Tensor, shape: Any, strides: Any, block_shape: list[int]) -> None:
         self.base, self.shape, self.strides, self.block_shape = base, shape, strides, block_shape
-        self.layout = _layout(base.element_size(), len(shape))
+        self.layout = _layout(base.element_size(), len(shape), block_shape[-1])
 
 
 @functools.cache
-def _layout(size: int, rank: int) -> Any:
+def _layout(size: int, rank: int, columns: int) -> Any:
     """In shared memory, a tile's rows are shuffled 16 bytes at a time, so no two share a bank."""
-    return gl.NVMMASharedLayout(0 if size == 4 else 128, 8 * size, rank)
+    return gl.NVMMASharedLayout(0 if size == 4 else min(size * columns, 128), 8 * size, rank)
 
 
 def describe(x: Tensor, rows: int, columns: int, count: int | None = None) -> Descriptor:
@@ -55,7 +55,7 @@ def forward(
         q, scale = (-q, -scale) if scale < -1e-40 else (q * 0, 1.0)
     o = memory.writable(q, d_v, options)
     lse = q.new_empty((batch, heads, n_q), dtype=torch.float32)
-    programs, _, work = _work(q, heads, n_k, options, plan, False, sms, plan.persistent)
+    programs, _, work = shared_out(q, heads, n_k, options, plan, False, sms, plan.persistent)
     panel = d if d <= 128 else 64
     launch(
         forward_kernel, programs, q, Tiles(plan.block_q, plan.block_k, 4, 1),
@@ -87,7 +87,7 @@ def backward(
     slots, group = packed.slots(n_q, count, block_q), heads // key_heads
     copies = plans.copies(group, batch * key_heads * -(-n_k // block_k), options, sms)
     blocks, owners, shape = batch * heads * slots, key_heads * copies, Tiles(block_q, block_k, 4, 1)
-    programs, drawn, work = _work(q, owners, n_k, options, plan, True, sms)
+    programs, drawn, work = shared_out(q, owners, n_k, options, plan, True, sms)
 
     stats, largest = saved.lse.new_empty(blocks * 3 * block_q), saved.lse.new_empty(blocks)
     sums = saved.lse.new_empty(blocks * plan.shares * SHARE.value)
@@ -125,7 +125,7 @@ def backward(
     return Gradients(dq, dk, dv, None, dsinks)
 
 
-def _work(
+def shared_out(
     q: Tensor,
     heads: int,
     n_k: int,

@@ -136,6 +136,7 @@ MEANT = {
     "Mod": lambda a, b: a - truncating(a, b) * b,
     "Invert": lambda x: not x if isinstance(x, bool) else ~x,
     "to": lambda x: functools.partial(cast, x),
+    "primitive_bitwidth": lambda dtype: 8 * dtype.itemsize,
     "type": lambda x: SimpleNamespace(layout=None),
 }
 
