@@ -70,7 +70,8 @@ def fp8_kernel(
                 l_tile = tl.sum(p, 1) * tl.load(V_SCALES + at + j + block)
             v = V.load([batch, key_head, 0, j]).reshape(d_v, block).T
             pv = tl.dot(interleave_keys(p).to(tl.float8e4nv), v)
-            alpha, beta, m, l = weights.merge(m, l, m_tile, l_tile, by_column)
+            alpha, beta, m = weights.merge(m, m_tile, by_column)
+            l = alpha * l + beta * l_tile
             acc = alpha[:, None] * acc + beta[:, None] * pv
 
     l = tl.where(l == 0, 1.0, l)  # a row that saw no key ends with o = 0 and lse = -inf

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait as mma_wait
 
 from flashlab.kernels import runtime
@@ -19,13 +19,15 @@ from flashlab.kernels.hopper.jobs import SIZES, Cards, Tiling, new_cards
 from flashlab.kernels.hopper.layouts import (
     accumulator,
     column_numbers,
+    joined,
     operand,
+    thread_sums,
     product,
     row_numbers,
 )
 from flashlab.kernels.hopper.passes import describe, registers, shared_out
 from flashlab.kernels.hopper.plans import X, ForwardPlan
-from flashlab.kernels.hopper.ring import Ring, buffers, ring_for, send
+from flashlab.kernels.hopper.ring import Ring, arrive, barriers, retire, buffers, ring_for, send
 from flashlab.kernels.hopper.schedule import Schedule
 from flashlab.kernels.hopper.softmax import times
 from flashlab.kernels.launch import Tiles, launch
@@ -34,7 +36,7 @@ from flashlab.kernels.variants import masks
 from flashlab.kernels.variants.scores import LOG2_E
 from flashlab.options import Options
 
-PLAN = ForwardPlan(block_k=BLOCK, stages=4)
+PLAN = ForwardPlan(groups=3, block_k=BLOCK, stages=4)
 
 
 @record
@@ -65,52 +67,34 @@ def loader(tiling, shared, schedule, Q, K, V, group):
 
 
 @gluon.jit
-def step(tiling, shared, job, i, q, scales, state, n, t, by_column: gl.constexpr):
-    """Tile `t`, whose products `s` are made already. So is the next one's, unless `by_column`."""
-    s, ahead, acc, m, l = state
+def step(tiling, shared, card, q, scales, state, n, t, g: gl.constexpr, by_column: gl.constexpr):
+    acc, m, l = state
     q_unit, K_SCALES, V_SCALES = scales
     block: gl.constexpr = tiling.columns
     K_SCALES, V_SCALES = K_SCALES + t * block, V_SCALES + 2 * t * block
+    if not by_column:
+        unit, offset, inverse = gl.load(K_SCALES), gl.load(V_SCALES), gl.load(V_SCALES + block)
+    s = mma_wait(0, deps=[product(q, shared.k.wait(n + t).permute((1, 0)))])
+    shared.k.release(n + t)
     if by_column:
-        cols = column_numbers(s)
+        job, cols = shared.cards.job(card), column_numbers(s)
         power = s * gl.load(K_SCALES + cols)[None, :] * q_unit[:, None]
         power += gl.load(V_SCALES + cols)[None, :]
-        power = tiling.shown(power, tiling.edge(job, i, t, s), float("-inf"))
-        p, m_tile = weights.by_column(power)
-        l_tile = gl.sum(p * gl.load(V_SCALES + block + cols)[None, :], 1)
+        p, m_tile = weights.by_column(tiling.masked(power, job, job.row + 64 * g, t))
+        l_tile = thread_sums(p * gl.load(V_SCALES + block + cols)[None, :])
     else:
-        unit, offset, inverse = ahead
-        ahead = shared_scales(K_SCALES + block, V_SCALES + 2 * block, block)
         p, m_tile = weights.shared_scale(s, q_unit * unit, offset)
-        l_tile = gl.sum(p, 1) * inverse
-    left, v = operand(interleave_keys(p), q.dtype, acc), shared.v.wait(n + t)
-    if not by_column:
-        k = shared.k.wait(n + t + 1)
-    pv_soon = product(left, v.permute((1, 0)))
-    if not by_column:
-        s_soon = product(q, k.permute((1, 0)))
-    alpha, beta, m, l = weights.merge(m, l, m_tile, l_tile, by_column)
-    acc = times(acc, alpha)
-    pv, acc = mma_wait(0 if by_column else 1, deps=[pv_soon, acc])
-    acc += times(pv, beta)
+        l_tile = thread_sums(p) * inverse
+    alpha, beta, m = weights.merge(m, m_tile, by_column)
+    l = times(l, alpha) + times(l_tile, beta)
+
+    left, v, merged = operand(interleave_keys(p), q.dtype, acc[0]), shared.v.wait(n + t), ()
+    for half in gl.static_range(len(acc)):
+        pv_soon = product(left, v.slice(64 * half, 64).permute((1, 0)))
+        pv, old = mma_wait(0, deps=[pv_soon, times(acc[half], alpha)])
+        merged += (old + times(pv, beta),)
     shared.v.release(n + t)
-    if not by_column:
-        s, acc = mma_wait(0, deps=[s_soon, acc])
-        shared.k.release(n + t + 1)
-    return s, ahead, acc, m, l
-
-
-@gluon.jit
-def shared_scales(K_SCALES, V_SCALES, block: gl.constexpr):
-    """A tile's. They are loaded a step ahead, so that nobody waits for them."""
-    return gl.load(K_SCALES), gl.load(V_SCALES), gl.load(V_SCALES + block)
-
-
-@gluon.jit
-def products(shared, q, n):
-    s = mma_wait(0, deps=[product(q, shared.k.wait(n).permute((1, 0)))])
-    shared.k.release(n)
-    return s
+    return merged, m, l
 
 
 @gluon.jit
@@ -121,33 +105,37 @@ def consumer(tiling, shared, tensors, scale, group, g: gl.constexpr):
     n, done = 0, 0
     while shared.cards.wait(done):
         job = shared.cards.job(done)
-        shared.cards.release(done)
         i, head = job.row + 64 * g, (job.batch * tiling.heads + job.head).to(gl.int64)
         rows = i + row_numbers(accumulator(64, block, 8))
         at = head * gl.cdiv(job.length, block) * block + rows
         q_unit = gl.load(Q_SCALES + at, mask=rows < job.length, other=1.0) * (scale * LOG2_E)
         first_key = head // group * gl.cdiv(job.other_length, block) * block
         scales = q_unit, K_SCALES + first_key, V_SCALES + 2 * first_key
-        whole = gl.minimum(tiling.whole_steps(job, i)[1], job.steps - 1)
+        whole = tiling.whole_steps(job, i)[1]
         whole = gl.minimum(whole, gl.load(SHARED_UNTIL + head // group) // block)
 
         q = shared.q.wait(groups * done + g)
-        acc, l = accumulator(64, O.block_shape[-1], 8), gl.zeros_like(q_unit)
-        ahead = shared_scales(scales[1], scales[2], block)
-        state = products(shared, q, n), ahead, acc, l - float("inf"), l
+        acc = (accumulator(64, 64, 8),)
+        if O.block_shape[-1] == 128:
+            acc += acc
+        m = gl.full_like(q_unit, float("-inf"))
+        state = acc, m, thread_sums(accumulator(64, block, 8))
         for t in range(whole):
-            state = step(tiling, shared, job, i, q, scales, state, n, t, False)
+            state = step(tiling, shared, done, q, scales, state, n, t, g, False)
         for t in range(whole, job.steps):
-            s, ahead, acc, m, l = step(tiling, shared, job, i, q, scales, state, n, t, True)
-            if t + 1 < job.steps:
-                s = products(shared, q, n + t + 1)
-            state = s, ahead, acc, m, l
+            state = step(tiling, shared, done, q, scales, state, n, t, g, True)
         shared.q.release(groups * done + g)
 
-        s, ahead, acc, m, l = state
+        acc, m, l = state
+        job = shared.cards.job(done)
+        i, head = job.row + 64 * g, (job.batch * tiling.heads + job.head).to(gl.int64)
+        rows = i + row_numbers(accumulator(64, block, 8))
+        l = gl.convert_layout(gl.sum(l, 1), m.type.layout)
         l = gl.where(l == 0, 1.0, l)  # a row that saw no key ends with o = 0 and lse = -inf
         gl.store(LSE + head * job.length + rows, (m + gl.log2(l)) * (1 / LOG2_E), rows < job.length)
-        send(times(acc, 1 / l).to(O.dtype), shared.o.index(g), O, (job.batch, job.head, i, 0))
+        o = times(joined(acc), 1 / l).to(O.dtype)
+        send(o, shared.o.index(g), O, (job.batch, job.head, i, 0))
+        shared.cards.release(done)
         n, done = n + job.steps, done + 1
     tma.store_wait(0)  # shared memory must outlive the last copy
 
@@ -173,12 +161,12 @@ def fp8_hopper_kernel(
         buffers(O, plan.groups),
     )
     tensors = O, LSE, Q_SCALES, K_SCALES, V_SCALES, SHARED_UNTIL
-    if plan.groups == 2:
-        gl.warp_specialize([
-            (consumer, (tiling, shared, tensors, scale, group, gl.constexpr(0))),
-            (consumer, (tiling, shared, tensors, scale, group, gl.constexpr(1))),
-            (loader, (tiling, shared, schedule, Q, K, V, group)),
-        ], [4, 1], [240, 24])  # fmt: skip
+    gl.warp_specialize([
+        (consumer, (tiling, shared, tensors, scale, group, gl.constexpr(0))),
+        (consumer, (tiling, shared, tensors, scale, group, gl.constexpr(1))),
+        (consumer, (tiling, shared, tensors, scale, group, gl.constexpr(2))),
+        (loader, (tiling, shared, schedule, Q, K, V, group)),
+    ], [4, 4, 1], [160, 160, 32])  # fmt: skip
     shared.cards.ring.close()
     shared.q.close()
     shared.k.close()

@@ -29,13 +29,12 @@ def by_column(power):
 
 
 @triton.jit
-def merge(m, l, m_tile, l_tile, check_inf: tl.constexpr):
-    """`(alpha, beta, m, l)`, where `acc` becomes `alpha * acc + beta * pv`.
+def merge(m, m_tile, check_inf: tl.constexpr):
+    """`(alpha, beta, m)`, where `acc` becomes `alpha * acc + beta * pv`, and `l` likewise.
 
     Each tile's `pv` starts from 0. Hopper's FP8 tensor cores keep too few bits of a running sum to
     be trusted with `acc`: thousands of small terms would vanish in it.
     """
     m_new = tl.maximum(m, m_tile)
     base = tl.where(m_new == float("-inf"), 0.0, m_new) if check_inf else m_new
-    alpha, beta = tl.exp2(m - base), tl.exp2(m_tile - base)
-    return alpha, beta, m_new, alpha * l + beta * l_tile
+    return tl.exp2(m - base), tl.exp2(m_tile - base), m_new

@@ -41,6 +41,12 @@ def await_copies_out():
     gl.inline_asm_elementwise("cp.async.bulk.wait_group 0; // $0", "=r", [], gl.int32, False, 1)
 
 
+@gluon.jit
+def fence_async_global():
+    """TMA sees what ordinary stores wrote to global memory only after this."""
+    gl.inline_asm_elementwise("fence.proxy.async.global; // $0", "=r", [], gl.int32, False, 1)
+
+
 @dataclass_transform()
 def record(cls: type) -> Any:
     """Make a class of annotated fields into a value that kernels can build and pass around.

@@ -42,16 +42,6 @@ class Problem:
     plan: gl.constexpr
 
     @gluon.jit
-    def scores(self, s, job, i, t):
-        """From the products of step `t`."""
-        if self.early:
-            rows = i + row_numbers(s)[:, None]
-            cols = self.tiling.column(job, t) + column_numbers(s)[None, :]
-            band, sequence = Band(job.length, job.other_length, None, None), job.batch + job.sequence
-            s = score_mod(s, self.scale, self.extras, sequence, job.head, rows, cols, band, True)[0]
-        return s
-
-    @gluon.jit
     def own_steps(self, job, i):
         """`(begin, end)`: the steps that the 64 queries from `i` need. At least one."""
         begin, end = gl.to_tensor(0), job.steps
@@ -131,9 +121,25 @@ def loader(problem, shared, schedule, Q, K, V, group):
 
 
 @gluon.jit
+def scores(problem, shared, s, place, t, g: gl.constexpr):
+    """From step `t`'s products. `place` has the job's card, and which of its steps are whole."""
+    card, first_whole, whole = place
+    if problem.early:
+        job = shared.cards.job(card)
+        rows = job.row + 64 * g + row_numbers(s)[:, None]
+        cols = problem.tiling.column(job, t) + column_numbers(s)[None, :]
+        band, sequence = Band(job.length, job.other_length, None, None), job.batch + job.sequence
+        s, _ = score_mod(s, problem.scale, problem.extras, sequence, job.head, rows, cols, band, True)
+    if (t < first_whole) | (t >= whole):
+        job = shared.cards.job(card)
+        s = problem.tiling.masked(s, job, job.row + 64 * g, t)
+    return s
+
+
+@gluon.jit
 def step(
-    problem, shared, job, q, state, i, n, t, turn,
-    g: gl.constexpr, edge: gl.constexpr, form: gl.constexpr, by_product: gl.constexpr,
+    problem, shared, place, q, state, n, t, turn,
+    g: gl.constexpr, form: gl.constexpr, by_product: gl.constexpr,
 ):  # fmt: skip
     """Lesson 04's step, skewed: tile `t`'s scores, and tile `t - 1`'s values.
 
@@ -141,8 +147,6 @@ def step(
     """
     plan: gl.constexpr = problem.plan
     acc, p, alpha, m, l, used = state
-    if edge:
-        limits = problem.tiling.edge(job, i, t, p)
     shared.k.wait(n + t)
     left = operand(p, q[0].dtype, acc)
     if plan.turns:
@@ -157,9 +161,7 @@ def step(
 
     s = mma_wait(1 + by_product if plan.overlap else 0, deps=[s_soon])  # O may still be running
     shared.k.release(n + t)
-    s = problem.scores(s, job, i, t)
-    if edge:
-        s = problem.tiling.shown(s, limits, float("-inf"))
+    s = scores(problem, shared, s, place, t, g)
     p, alpha, m, l = softmax.softmax_step(s, alpha, m, l, problem.unit, form)  # P
     if form == softmax.FIXED_MAX and not by_product:
         p, sums = softmax.rounded(p, left.dtype)
@@ -176,13 +178,15 @@ def step(
 
 
 @gluon.jit
-def attend(problem, shared, job, n, done, g: gl.constexpr, form: gl.constexpr):
+def attend(problem, shared, card, n, done, g: gl.constexpr, form: gl.constexpr):
     """`(acc, m, l, used)` for warp group `g`'s queries. The job's step 0 is the rings' tile `n`."""
     plan: gl.constexpr = problem.plan
+    job = shared.cards.job(card)
     i, mine = job.row + 64 * g, done * plan.groups + g
     turn = n - done - (g != 0)  # so far: one for each step but a job's first. Group 0 goes first.
     begin, end = problem.own_steps(job, i)
     first_whole, whole = problem.tiling.whole_steps(job, i)
+    place = card, first_whole, whole
     for t in range(begin):
         shared.k.skip(n + t)
         shared.v.skip(n + t)
@@ -192,9 +196,7 @@ def attend(problem, shared, job, n, done, g: gl.constexpr, form: gl.constexpr):
     q = shared.q.panels(mine)
     s = mma_wait(0, deps=[dots(q, shared.k.panels(n + begin))])
     shared.k.release(n + begin)
-    s = problem.scores(s, job, i, begin)
-    if (begin < first_whole) | (begin >= whole):
-        s = problem.tiling.shown(s, problem.tiling.edge(job, i, begin, s), float("-inf"))
+    s = scores(problem, shared, s, place, begin, g)
     p, alpha, m, l = softmax.start(s, problem.unit, form)
     by_product: gl.constexpr = form == softmax.FIXED_MAX and plan.ones
     if form == softmax.FIXED_MAX and not by_product:
@@ -203,15 +205,8 @@ def attend(problem, shared, job, n, done, g: gl.constexpr, form: gl.constexpr):
         used = accumulator(64, 8)
     state = accumulator(64, shared.v.wait(n + begin).shape[1]), p, alpha, m, l, used
 
-    if form == softmax.EXACT_MAX:  # seldom run, so it makes do with one loop, and compiles sooner
-        whole = begin + 1
-    else:  # a window's left edge is one step, as a rule. If it is two, every step gets a mask.
-        whole = gl.where(first_whole > begin + 1, 0, gl.minimum(whole, end))
-        whole = gl.maximum(whole, begin + 1)
-        for t in range(begin + 1, whole):
-            state = step(problem, shared, job, q, state, i, n, t, turn, g, False, form, by_product)
-    for t in range(whole, end):
-        state = step(problem, shared, job, q, state, i, n, t, turn, g, True, form, by_product)
+    for t in range(begin + 1, end):
+        state = step(problem, shared, place, q, state, n, t, turn, g, form, by_product)
 
     acc, p, alpha, m, l, used = state
     left, last = operand(p, q[0].dtype, acc), n + end - 1
@@ -234,7 +229,7 @@ def one_job(problem, shared, O, LSE, card, n, done, g: gl.constexpr, form: gl.co
     if problem.extras.SINKS is not None:
         rows = job.row + 64 * g + row_numbers(like)
         sink = sinks.load(problem.extras, job.batch, job.head, job.start + rows, rows < job.length)
-    acc, m, l, used = attend(problem, shared, job, n, done, g, form)
+    acc, m, l, used = attend(problem, shared, card, n, done, g, form)
 
     job = shared.cards.job(card)
     i = job.row + 64 * g

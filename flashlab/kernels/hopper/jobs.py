@@ -21,6 +21,7 @@ from flashlab.kernels.variants.band import Band, keys_seen
 
 class Job(NamedTuple):
     steps: Any  # tiles of columns
+    ticket: Any
     batch: Any
     head: Any
     sequence: Any  # its number among those that are packed
@@ -100,8 +101,8 @@ class Tiling:
                 steps = gl.cdiv(stop - origin, self.columns)
         steps = gl.maximum(steps, 0 if self.turned else 1)
         return Job(
-            gl.where(real & (row >= 0) & (row < mine.length), steps, -1), batch, head, sequence,
-            mine.start, mine.length, theirs.start, length, row, origin, listed, whole,
+            gl.where(real & (row >= 0) & (row < mine.length), steps, -1), ticket, batch, head,
+            sequence, mine.start, mine.length, theirs.start, length, row, origin, listed, whole,
         )  # fmt: skip
 
     @gluon.jit
@@ -134,32 +135,36 @@ class Tiling:
         return first, stop
 
     @gluon.jit
-    def edge(self, job, row, t, like):
-        """What `shown` needs for step `t`. Asked for early, a mask's bits arrive in time."""
-        rows, column = row + row_numbers(like), self.column(job, t)
+    def masked(self, x, job, row, t):
+        """Step `t`'s scores for the 64 rows from `row` on, with -inf for those that are hidden."""
+        rows, column = row + row_numbers(x), self.column(job, t)
         first, stop = self.seen_by(job, rows)
         if self.turned:  # a key past the end would add to dQ
             first = gl.where(rows < job.length, first, column + self.columns)
-        words = ()
         if self.lists.LISTS is not None:
             LIST = masks.numbered(self.lists, job.list)
             at = masks.bits(self.lists, LIST, t, self.rows, self.columns)
-            at += rows % self.rows * (self.columns // 32)
-            for word in gl.static_range(self.columns // 32):
-                words += (gl.load(at + word),)
-        return first - column, stop - column, words
-
-    @gluon.jit
-    def shown(self, x, edge, otherwise: gl.constexpr):
-        """`x` where the row sees the column."""
-        first, stop, words = edge
-        if self.right is not None:
-            x = gl.where(left_of(x, stop), x, otherwise)
-        if self.left is not None:
-            x = gl.where(left_of(x, first), otherwise, x)
-        if self.lists.LISTS is not None:
-            x = gl.where(picked(x, words), x, otherwise)
+            at, words = at + rows % self.rows * (self.columns // 32), ()
+            for word in gl.static_range(self.columns // 32):  # the band takes out more bits
+                bits = gl.load(at + word)
+                if self.right is not None:
+                    bits &= lowest(stop - column - 32 * word)
+                if self.left is not None:
+                    bits &= ~lowest(first - column - 32 * word)
+                words += (bits,)
+            x = gl.where(picked(x, words), x, float("-inf"))
+        else:
+            if self.right is not None:
+                x = gl.where(left_of(x, stop - column), x, float("-inf"))
+            if self.left is not None:
+                x = gl.where(left_of(x, first - column), float("-inf"), x)
         return x
+
+
+@gluon.jit
+def lowest(n):
+    """An integer with this many of its lowest bits set."""
+    return gl.where(n >= 32, -1, ~(-1 << gl.minimum(gl.maximum(n, 0), 31)))
 
 
 @record
@@ -193,7 +198,7 @@ class Cards:
         x = ()
         for i in gl.static_range(FIELDS):
             x += (read(self.fields, self.ring.slot(r) * FIELDS + i),)
-        return Job(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8], x[9], x[10], x[11])
+        return Job(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8], x[9], x[10], x[11], x[12])
 
     @gluon.jit
     def release(self, r):

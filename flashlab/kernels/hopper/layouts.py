@@ -86,6 +86,16 @@ def pieces(x, width: gl.constexpr):
 
 
 @gluon.jit
+def joined(halves):
+    """The reverse of `pieces`."""
+    x = halves[0]
+    if len(halves) == 2:
+        x = gl.join(x, halves[1]).permute(0, 2, 1).reshape([x.shape[0], 2 * x.shape[1]])
+        x = gl.convert_layout(x, product_layout(x.shape[1]), assert_trivial=True)
+    return x
+
+
+@gluon.jit
 def thread_sums(x):
     """`(rows, 4)`: each thread's share of each row's sum, which takes no word between threads."""
     return gl.sum(gl.sum(x.reshape([x.shape[0], x.shape[1] // 8, 4, 2]), 1), 2)

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from flashlab.kernels import runtime
-from flashlab.kernels.hopper import order, plans, schedule, sender
+from flashlab.kernels.hopper import order, plans, schedule, sums
 from flashlab.kernels.hopper.backward import backward_kernel
 from flashlab.kernels.hopper.forward import forward_kernel
 from flashlab.kernels.hopper.postprocess import postprocess_kernel
@@ -82,42 +82,45 @@ def backward(
     """With the signature of every backend's. A mask is boolean, so it never has a gradient."""
     q, k, v, o, do = map(memory.readable, (q, k, v, saved.o, do))
     (batch, heads, n_q, d_q), (_, key_heads, n_k, d_v) = q.shape, v.shape
-    plan, sms = plans.backward(*plans.padded(d_q, d_v)), runtime.target(q.get_device()).sms
+    plan = plans.backward(plans.padded(d_q, d_v)[0], options.deterministic)
+    sms = runtime.target(q.get_device()).sms
     block_q, block_k, count = plan.block_q, plan.block_k, packed.count(options)
     slots, group = packed.slots(n_q, count, block_q), heads // key_heads
     copies = plans.copies(group, batch * key_heads * -(-n_k // block_k), options, sms)
     blocks, owners, shape = batch * heads * slots, key_heads * copies, Tiles(block_q, block_k, 4, 1)
-    programs, drawn, work = shared_out(q, owners, n_k, options, plan, True, sms)
+    programs, (drawn, sizes), work = shared_out(q, owners, n_k, options, plan, True, sms)
+    cleared = 0 if plan.ordered else (sizes.abreast - sizes.spare) * group // copies * slots
+    if not plan.clears and not plan.ordered: cleared = blocks
 
     stats, largest = saved.lse.new_empty(blocks * 3 * block_q), saved.lse.new_empty(blocks)
-    sums = saved.lse.new_empty(blocks * plan.shares * SHARE.value)
-    turns = q.new_empty(2 * blocks, dtype=torch.int32) if options.deterministic else None
+    dq_sums = saved.lse.new_empty(blocks * plan.shares * SHARE.value)
+    flags = q.new_empty(2 * blocks, dtype=torch.int32)
     dsinks = None if options.sinks is None else saved.lse.new_empty(saved.lse.shape)
     extras = _extras(options)
-    sizes = options.starts_q, count, heads, slots, n_q, block_q, plan.shares
+    tiling = options.starts_q, count, heads, slots, n_q, block_q, plan.shares
     launch(
         preprocess_kernel, blocks, q, shape,
         memory.describe(o, block_q, count, plan.d_v), memory.describe(do, block_q, count, plan.d_v),
         saved.lse.contiguous(), dlse if dlse is None else dlse.contiguous(), dsinks,
-        stats, largest, sums, turns, drawn, extras, *sizes,
+        stats, largest, dq_sums, flags, drawn, extras, cleared, *tiling,
     )  # fmt: skip
     like = k if copies == 1 else k.new_empty(()).expand(batch, owners, n_k, 1)
     dk, dv = memory.writable(like, d_q, options), memory.writable(like, d_v, options)
-    panel, (rows, columns) = plan.d // plan.panels, sender.SHARE.value
+    panel, (rows, columns) = plan.d // plan.panels, sums.SHARE.value
     launch(
         backward_kernel, programs, q, shape,
         describe(q, block_q, panel, count), describe(k, block_k, panel, count),
-        describe(v, block_k, plan.d_v, count), describe(do, block_q, plan.d_v, count),
-        Descriptor(stats, (blocks * 3 * block_q,), (1,), [block_q]), largest,
-        Descriptor(sums, (blocks * plan.shares * rows, columns), (columns, 1), [rows, columns]),
-        turns, describe(dk, 64, panel, count), describe(dv, 64, min(plan.d_v, 128), count),
-        extras, options.scale, group // copies, copies, slots, blocks, plan, *work,
+        describe(v, 64, plan.d_v, count), describe(do, block_q, plan.d_v, count),
+        Descriptor(stats, (blocks * 3 * block_q,), (1,), [block_q]), largest, dq_sums,
+        Descriptor(dq_sums, (blocks * plan.shares * rows, columns), (columns, 1), [rows, columns]),
+        flags, describe(dk, 64, panel, count), describe(dv, 64, plan.d_v, count),
+        _extras(options._replace(sinks=None)), options.scale, group // copies, copies, slots, blocks, plan, *work,
         maxnreg=registers(2),
     )  # fmt: skip
     dq = memory.writable(q, d_q, options)
     launch(
         postprocess_kernel, blocks, q, shape,
-        sums, turns, memory.describe(dq, 64, count, 64), options.scale, *sizes,
+        dq_sums, flags if plan.ordered else None, memory.describe(dq, 64, count, 64), options.scale, *tiling,
     )  # fmt: skip
     if copies > 1:
         dk, dv = (x.unflatten(1, (key_heads, copies)).sum(2, dtype=x.dtype) for x in (dk, dv))
@@ -148,8 +151,8 @@ def shared_out(
     tiles = packed.slots(band.n_q, count, rows)
     irregular = options.mask is not None or count is not None
     drawn, ranked, lists = None, None, masks.NONE
-    if irregular or (turned and options.deterministic) or plans.X.get("drawn"):
-        sizes = schedule.drawn(batch * heads, tiles, sms * plans.X.get("sections", 1))
+    if irregular or turned or plans.X.get("drawn"):
+        sizes = schedule.drawn(batch * heads, tiles, int(sms * plans.X.get("sections", 1)))
         drawn = q.new_empty(1 + sizes.tickets, dtype=torch.int32)
         if not turned and not irregular: drawn[:1].zero_()
     else:
@@ -162,7 +165,7 @@ def shared_out(
         ranked = order.rank(drawn, starts, lists, tiles, band, rows)
     jobs = sizes.tickets >> sizes.paired
     arguments = drawn, *sizes, heads, *band, *starts, ranked, *lists
-    return min(jobs, sms) if persistent else jobs, drawn, arguments
+    return min(jobs, sms) if persistent else jobs, (drawn, sizes), arguments
 
 
 def _extras(options: Options) -> scores.Extras:

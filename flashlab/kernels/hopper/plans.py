@@ -42,18 +42,29 @@ FOUR_GROUPS = ForwardPlan(groups=4, block_k=64, stages=8, ones=True, overlap=Fal
 
 @dataclass(frozen=True)
 class BackwardPlan:
-    """See gradients.py."""
+    """See steps.py."""
 
     d: int
     d_v: int
-    wide: bool
-    block_q: int
-    block_k: int
-    panels: int  # of q and k
-    shares: int  # of dQ, 64 by 64 each, in a tile of queries
-    lagging: bool
-    ds_stages: int
-    do_stages: int
+    block_q: int = 64
+    block_k: int = 128
+    panels: int = 1  # of q and k
+    shares: int = 2  # of dQ, 64 by 64 each, in a tile of queries
+    ds_stages: int = 2
+    lagging: bool = True
+    split: bool = False
+    ordered: bool = False  # see sums.py
+    clears: bool = True
+    store_at: int = 0
+    base_first: bool = False
+
+
+BACKWARD = {
+    64: BackwardPlan(64, 64, block_q=128, ds_stages=3),
+    128: BackwardPlan(128, 128, ds_stages=4),
+    192: BackwardPlan(192, 128, panels=3, shares=3, lagging=False),
+    256: BackwardPlan(256, 256, block_k=64, panels=4, shares=4, split=True),
+}
 
 
 def padded(d: int, d_v: int) -> tuple[int, int]:
@@ -63,11 +74,8 @@ def padded(d: int, d_v: int) -> tuple[int, int]:
     return (192, 128) if d <= 192 and d_v <= 128 else (256, 256)
 
 
-@functools.cache
-def backward(d: int, d_v: int) -> BackwardPlan:
-    if d > 128:
-        return BackwardPlan(d, d_v, True, 64, 64, d // 64, d // 64, True, 2, 256 // d_v)
-    return BackwardPlan(d, d_v, False, 8192 // d, 128, 1, 2, d == 128, d // 32, 2)
+def backward(d: int, ordered: bool) -> BackwardPlan:
+    return replace(BACKWARD[d], **{"ordered": ordered, "clears": not ordered} | X.get("backward", {}))
 
 
 def choose(
@@ -78,6 +86,8 @@ def choose(
     many = heads * n_q >= 3 * sms * FOUR_GROUPS.block_q
     four = head_dim == 64 and many and n_q > (128 if options.right is None else 1024)
     plan = FOUR_GROUPS if four and options.mask is None else TWO_GROUPS[head_dim]
+    if options.softcap is not None and not four:  # or the loop overflows the instruction cache
+        plan = replace(plan, block_k=64, stages=plan.stages * plan.block_k // 64)
     # A fixed max needs each row to see a key of its first tile, and no later one to lead by much.
     late_start = options.left is not None and plan.block_q > plan.block_k
     if late_start:

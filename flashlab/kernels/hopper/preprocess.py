@@ -18,26 +18,26 @@ def locate(block, STARTS, count, heads, slots, n_q, block_q: tl.constexpr):
     return span, block // slots % heads, i
 
 
-@triton.jit(do_not_specialize=("LSE", "DLSE", "STARTS", "count", "heads", "slots", "n_q"))
+@triton.jit(do_not_specialize=("LSE", "DLSE", "STARTS", "count", "heads", "slots", "n_q", "cleared"))
 def preprocess_kernel(
-    O, DO, LSE, DLSE, DSINKS, STATS, LARGEST, SUMS, TURNS, DRAWN, extras,
+    O, DO, LSE, DLSE, DSINKS, STATS, LARGEST, SUMS, FLAGS, DRAWN, extras, cleared,
     STARTS, count, heads, slots, n_q, block_q: tl.constexpr, shares: tl.constexpr,
 ):  # fmt: skip
-    """Leave the tile's `delta`, its `lse` in base 2 and its `lse` in STATS, and clear its sums."""
+    """Leave the tile's `delta`, its `lse` in base 2 and its `lse` in STATS.
+
+    It also sets what `sums.py` needs to 0, with the sums of the first `cleared` tiles.
+    """
     block = tl.program_id(0)
     span, head, i = locate(block, STARTS, count, heads, slots, n_q, block_q)
     rows = i + tl.arange(0, block_q)
     real = (rows >= 0) & (rows < span.length)
     at = (block // slots).to(tl.int64) * n_q + span.start + rows
     lse = tl.load(LSE + at, mask=real, other=float("-inf"))
-    if TURNS is None:
-        SUMS += block.to(tl.int64) * shares * SHARE
+    if block < cleared:
         for share in tl.static_range(shares):
-            tl.store(SUMS + share * SHARE + tl.arange(0, SHARE), 0.0)
-    else:
-        tl.store(TURNS + 2 * block + tl.arange(0, 2), 0)
-    if DRAWN is not None:
-        tl.store(DRAWN, 0, mask=block == 0)
+            tl.store(SUMS + (block.to(tl.int64) * shares + share) * SHARE + tl.arange(0, SHARE), 0.0)
+    tl.store(FLAGS + 2 * block + tl.arange(0, 2), 0)
+    tl.store(DRAWN, 0, mask=block == 0)
 
     i = tl.where(i < 0, span.length, i)
     o, do = tile.load(O, span, head, i), tile.load(DO, span, head, i)

@@ -55,9 +55,7 @@ def extras(options: Options) -> Extras:
     masking: tuple[Any, ...] = (None,) * 5
     if mask is not None:
         mask = mask.resolve_neg()  # a view may only be marked as negated
-        batch, head, row, col = (
-            0 if size == 1 else step for size, step in zip(mask.shape, mask.stride(), strict=True)
-        )
+        batch, head, row, col = _strides(mask)
         masking = mask, batch, head, row or None, col
     dropping: tuple[Any, ...] = ()
     if seeds is not None:
@@ -67,7 +65,12 @@ def extras(options: Options) -> Extras:
 
 
 def _strided(x: Tensor | None, ndim: int) -> tuple[Any, ...]:
-    return (None,) * (1 + ndim) if x is None else (x := x.resolve_neg(), *x.stride())
+    return (None,) * (1 + ndim) if x is None else (x := x.resolve_neg(), *_strides(x))
+
+
+def _strides(x: Tensor) -> list[int]:
+    """0 for a dimension of size 1, whose own could be anything. Triton compiles by their values."""
+    return [0 if size == 1 else step for size, step in zip(x.shape, x.stride(), strict=True)]
 
 
 def in_the_loop(options: Options) -> bool:

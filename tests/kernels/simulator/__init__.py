@@ -17,6 +17,8 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest import mock
 
+import torch
+
 from flashlab.kernels import runtime
 from tests.kernels.simulator import language, machine
 
@@ -30,13 +32,20 @@ SIMULATED = (
 AS_THEY_ARE = ("flashlab.kernels.hopper.plans",)
 
 
-def run(function, *args, seed=0, sms=3):
+def run(function, *args, seed=0, sms=2):
     """Call a launcher, named as in "hopper.passes.forward"."""
     module, _, name = function.rpartition(".")
     target = runtime.Target(90, runtime.SHARED_MEMORY[90], sms)
     machine.draw.seed(seed)
-    with mock.patch.object(runtime, "target", lambda device=None: target):
+    with (
+        mock.patch.object(runtime, "target", lambda device=None: target),
+        mock.patch.object(torch.Tensor, "new_empty", _poisoned),
+    ):
         return getattr(load(f"flashlab.kernels.{module}"), name)(*args)
+
+
+def _poisoned(like, *shape, new_empty=torch.Tensor.new_empty, **options):
+    return machine.poison(new_empty(like, *shape, **options))
 
 
 @functools.cache
@@ -93,6 +102,10 @@ class _AsTritonMeansIt(ast.NodeTransformer):
         if self.in_kernel and name in language.MEANT:
             return self.meant(name, node.left, node.right)
         return node
+
+    def visit_ListComp(self, node):
+        self.generic_visit(node)
+        return ast.Call(ast.Name("tuple", ast.Load()), [node], []) if self.in_kernel else node
 
     def visit_UnaryOp(self, node):
         self.generic_visit(node)

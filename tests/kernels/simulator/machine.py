@@ -153,7 +153,7 @@ class Shared:
 
 
 def poison(x):
-    x.view(torch.uint8).fill_(255)
+    x.view(-1).view(torch.uint8).fill_(255)
     return x
 
 
