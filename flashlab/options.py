@@ -9,6 +9,8 @@ from torch import Tensor
 from flashlab.pattern import Band
 
 MAX_SPLITS = 128  # the most programs that share one sequence's keys in decoding
+# Scores in a head. With fewer, listing a mask's tiles takes launches that cost more than they save.
+LISTED_FROM = 1024 * 1024
 
 
 class Options(NamedTuple):

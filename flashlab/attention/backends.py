@@ -68,7 +68,7 @@ def _fastest(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[str, st
         return "torch", "float32 head dimensions over 128 overflow the Triton kernels' registers"
     if obstacle := hopper.obstacle(q, v, options):
         return "triton", f'q is on a GPU, and "hopper" cannot serve this call: {obstacle}'
-    if drawback := hopper.drawback(q, k):
+    if drawback := hopper.drawback(q, k, options):
         return "triton", f'it is faster than "hopper" {drawback}'
     return "hopper", "q is on a Hopper GPU, where it is the fastest that can serve"
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flashlab.kernels import runtime
-from flashlab.options import Gradients, Options, Saved, unsupported
+from flashlab.options import LISTED_FROM, Gradients, Options, Saved, unsupported
 
 MAX_HEAD_DIM = 256
 # Fields of `Options`. The portable kernels stand in for these at times, and must support them too.
@@ -46,13 +46,22 @@ def unfit(q: Tensor, v: Tensor, options: Options) -> str | None:
     return unsupported(options, SUPPORTED)
 
 
-def drawback(q: Tensor, k: Tensor) -> str | None:
+def drawback(q: Tensor, k: Tensor, options: Options) -> str | None:
     """Why the portable kernels are faster on this call, where they were measured to be."""
-    if k.shape[-2] <= 128:
+    n_q, n_k = _lengths(q, k, options)
+    if n_k <= 128:
         return "over one tile of keys, which leaves a loader nothing to run ahead of"
-    if q.shape[-2] <= 16:
+    if n_q <= 16:
         return "with so few queries"
+    if options.mask is not None and n_q * n_k < LISTED_FROM:
+        return "with a mask too small to be worth reading ahead"
     return None
+
+
+def _lengths(q: Tensor, k: Tensor, options: Options) -> tuple[float, float]:
+    """Of packed sequences, the means."""
+    count = 1 if options.starts_q is None else max(options.starts_q.shape[0] - 1, 1)
+    return q.shape[-2] / count, k.shape[-2] / count
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Saved:
@@ -73,7 +82,10 @@ def backward(
         options = options._replace(deterministic=True)
     arguments = q, k, v, saved, do, dlse, options, with_dmask
     # Clearing and rounding the sums for dQ costs more than few keys or small heads win back.
-    slower = k.shape[2] <= 512 or max(q.shape[3], v.shape[3]) <= 32
+    slower = _lengths(q, k, options)[1] <= 512 or max(q.shape[3], v.shape[3]) <= 32
+    # At head dimension 64 a step has twice the scores. With more to do for each, its loop does not
+    # fit in the instruction cache.
+    slower |= options.softcap is not None and max(q.shape[3], v.shape[3]) <= 64
     # Tiles can take turns at the sums only where the host knows which tiles meet.
     unordered = options.mask is not None or options.starts_q is not None
     if (options.deterministic and unordered) or (slower and options.backend == "auto"):

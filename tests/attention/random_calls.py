@@ -32,7 +32,9 @@ class Call(NamedTuple):
         parts = [(b, b, slice(None), slice(None)) for b in range(len(q))]
         if options.starts_q is not None:
             each = (pairwise(x.tolist()) for x in (options.starts_q, options.starts_k))
-            parts = [(0, i, slice(*a), slice(*b)) for i, (a, b) in enumerate(zip(*each, strict=True))]
+            parts = [
+                (0, i, slice(*a), slice(*b)) for i, (a, b) in enumerate(zip(*each, strict=True))
+            ]
         for batch, sequence, rows, keys in parts:
             if not q[batch, :, rows].numel() and not k[batch, :, keys].numel():
                 continue

@@ -20,7 +20,9 @@ def simulated(call, **how):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 8))])
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 8))]
+)
 def test_random_calls(kind, seed):
     call = random_call(kind, seed, longest=500, most_heads=2)
     call.check(simulated(call, seed=seed))

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.triton
 def masks(monkeypatch):
     from flashlab.kernels.variants import masks
 
-    monkeypatch.setattr(masks, "SMALLEST", 0)
+    monkeypatch.setattr(masks, "LISTED_FROM", 0)
     return masks
 
 
@@ -68,7 +68,7 @@ def test_kernels_that_follow_lists_are_right(masks, shape, options):
 
 
 def attend_by_lists(q, mask):
-    with mock.patch("flashlab.kernels.variants.masks.SMALLEST", 0):
+    with mock.patch("flashlab.kernels.variants.masks.LISTED_FROM", 0):
         # A softcap, so that the tiles are the same with a mask and without.
         return flashlab.flash_attention(q, q, q, mask=mask, softcap=9, backend="triton")
 

@@ -7,8 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flashlab.kernels import runtime
-from flashlab.kernels.hopper.plans import X
 from flashlab.kernels.launch import Tiles, launch
 from flashlab.kernels.portable import memory, tile
 from flashlab.kernels.variants import packed
@@ -43,49 +41,38 @@ def interleave_keys(x):
     return x.reshape(rows, cols // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(rows, cols)
 
 
-@triton.jit
-def _divided(x, by):
-    """Correctly rounded, in three instructions for each entry. `/` is not, and would move ties."""
-    inverse = tl.math.div_rn(1.0, by)
-    rough = x * inverse
-    return tl.fma(tl.fma(-rough, by, x), inverse, rough)
-
-
-@triton.jit(do_not_specialize=("heads", "n_tiles", "total"))
+@triton.jit(do_not_specialize=("heads", "n_tiles"))
 def quantize_kernel(
-    X, X8, SCALES, FOLDED, SHARED_UNTIL, SIGNS, HEAD_SCALES, sign, heads, n_tiles, total,
-    block: tl.constexpr, stages: tl.constexpr,
+    X, X8, SCALES, FOLDED, SHARED_UNTIL, SIGNS, HEAD_SCALES, sign, heads, n_tiles,
+    block: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one tile after another, and loads the next while it rounds this one."""
+    batch, head, index = tile.locate(heads, n_tiles)
+    span = packed.Span(batch, 0, 0, 0)
+    x = tile.load(X, span, head, index * block)
     if SIGNS is not None:
-        signs = tile.load(SIGNS, packed.Span(0, 0, 0, 0), 0, 0)
-    for number in tl.range(tl.program_id(0), total, tl.num_programs(0), num_stages=stages):
-        batch, head, index = number // n_tiles // heads, number // n_tiles % heads, number % n_tiles
-        span = packed.Span(batch, 0, 0, 0)
-        x = tile.load(X, span, head, index * block)
-        if SIGNS is not None:
-            x = tl.dot(x, signs)
-        x = x.to(tl.float32)
-        first, rows = number.to(tl.int64) * block, tl.arange(0, block)
-        largest = tl.max(tl.abs(x), 1)
-        scale = tl.maximum(largest * (1 / 448), TINY if FOLDED is None else TINY_FOR_V)
-        if HEAD_SCALES is not None:
-            scale = tl.load(HEAD_SCALES + batch * heads + head) + tl.zeros_like(scale)
-        elif SHARED_UNTIL is not None:  # as `algorithms.fp8.causal_scales`
-            shared = 64 * tl.sum(tl.where(rows == 0, scale, 0.0))
-            fits = (scale <= shared) & (scale >= shared * (1 / 2048)) | (largest == 0)
-            scale = tl.where(fits, shared, scale)
-            if tl.min(fits.to(tl.int32)) == 0:
-                tl.atomic_min(SHARED_UNTIL + batch * heads + head, index * block, sem="relaxed")
-        tl.store(SCALES + first + rows, scale)
-        x = _divided(x, (scale * sign)[:, None])
-        if FOLDED is not None:
-            tl.store(FOLDED + 2 * first + rows, tl.log2(scale))
-            tl.store(FOLDED + 2 * first + block + rows, 1 / scale)
-            x = interleave_keys(x.to(tl.float8e4nv).T)
-            X8.store([batch, head, 0, index * block], x.reshape(1, 1, x.shape[0], block))
-        else:
-            tile.store(X8, span, head, index * block, x)
+        signs = SIGNS.load([0, 0, 0, 0])
+        x = tl.dot(x, signs.reshape(x.shape[1], x.shape[1]))
+    x = x.to(tl.float32)
+    first, rows = tl.program_id(0).to(tl.int64) * block, tl.arange(0, block)
+    largest = tl.max(tl.abs(x), 1)
+    scale = tl.maximum(largest * (1 / 448), TINY if FOLDED is None else TINY_FOR_V)
+    if HEAD_SCALES is not None:
+        scale = tl.load(HEAD_SCALES + batch * heads + head) + tl.zeros_like(scale)
+    elif SHARED_UNTIL is not None:  # as `algorithms.fp8.causal_scales`
+        shared = 64 * tl.sum(tl.where(rows == 0, scale, 0.0))
+        fits = (scale <= shared) & (scale >= shared * (1 / 2048)) | (largest == 0)
+        scale = tl.where(fits, shared, scale)
+        if tl.min(fits.to(tl.int32)) == 0:
+            tl.atomic_min(SHARED_UNTIL + batch * heads + head, index * block, sem="relaxed")
+    tl.store(SCALES + first + rows, scale)
+    x = tl.math.div_rn(x, (scale * sign)[:, None])  # `/` is approximate, and would move ties
+    if FOLDED is not None:
+        tl.store(FOLDED + 2 * first + rows, tl.log2(scale))
+        tl.store(FOLDED + 2 * first + block + rows, 1 / scale)
+        x = interleave_keys(x.to(tl.float8e4nv).T)
+        X8.store([batch, head, 0, index * block], x.reshape(1, 1, x.shape[0], block))
+    else:
+        tile.store(X8, span, head, index * block, x)
 
 
 def quantize(
@@ -112,13 +99,11 @@ def quantize(
     if signs is not None:
         matrix = memory.describe(memory.readable(signs[None, None]), d, None, d)
 
-    total = batch * heads * n_tiles
-
     def once(head_scales: Tensor | None) -> None:
         launch(
-            quantize_kernel, min(total, X.get("qp", 2) * runtime.target(x.get_device()).sms), x, Tiles(BLOCK, BLOCK, X.get("qw", 8), 1),
+            quantize_kernel, batch * heads * n_tiles, x, Tiles(BLOCK, BLOCK, 8, 1),
             source, target, scales, folded, shared_until if block_scales else None, matrix,
-            head_scales, sign, heads, n_tiles, total, BLOCK, X.get("qs", 2),
+            head_scales, sign, heads, n_tiles, BLOCK,
         )  # fmt: skip
 
     once(None)

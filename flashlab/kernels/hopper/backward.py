@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait 
 
 from flashlab.kernels.hopper import steps
 from flashlab.kernels.hopper.compat import copy_out, record
-from flashlab.kernels.hopper.jobs import SIZES, Cards, Tiling, new_cards, other, own
+from flashlab.kernels.hopper.jobs import SIZES, Cards, Tiling, new_cards, other, own, plain_until
 from flashlab.kernels.hopper.layouts import accumulator
 from flashlab.kernels.hopper.outbox import Outbox, new_outbox
 from flashlab.kernels.hopper.ring import Ring, ring_for, ring_of, send
@@ -34,6 +34,7 @@ class Problem:
     slots: gl.tensor  # tiles of queries in a head
     scale: gl.tensor
     huge: gl.tensor  # 1 if any row's lse is, and otherwise 0
+    early: gl.constexpr  # whether `score_mod` has work to do
     plan: gl.constexpr
 
     @gluon.jit
@@ -91,7 +92,7 @@ def loader(problem, shared, sums, Q, K, V, DO, STATS):
         if job.steps >= 0:
             shared.cards.post(done, job)
             n, done = load(problem, shared, Q, K, V, DO, STATS, job, n, done), done + 1
-        elif problem.plan.clears:  # no sender will hear of this ticket
+        elif not problem.plan.ordered:  # no sender will hear of this ticket
             sums.clear(ticket, 0)
             sums.clear(ticket, 1)
         ticket = sums.schedule.after(ticket, False)
@@ -107,22 +108,14 @@ def consumer(problem, shared, DK, DV, g: gl.constexpr):
     n, done, sent = 0, 0, 0
     while shared.cards.wait(done):
         job, kept = shared.cards.job(done), ()
-        first_whole, whole = problem.tiling.whole_steps(job, job.row + 64 * half)
         if has_dv:
             kept += (accumulator(64, plan.d_v),)
         if not plan.split or g == 1:
             kept += [accumulator(64, panel.shape[1]) for panel in shared.k.panels(done)]
         shared.k.wait(done)
         shared.v.wait(done * shared.v.stages + half)
-        for at in range(job.steps * problem.group):
-            place = done, at, first_whole * problem.group, whole * problem.group
-            if plan.split:
-                kept, sent = steps.split_step(problem, shared, kept, n, place, sent, g)
-            elif plan.lagging:
-                kept, sent = steps.step(problem, shared, kept, n, place, sent, g)
-            else:
-                kept, sent = steps.lean_step(problem, shared, kept, n, place, sent, g)
-            n += 1
+        kept, sent = walk(problem, shared, job, kept, n, done, sent, g)
+        n += job.steps * problem.group
 
         job = shared.cards.job(done)
         if has_dv:
@@ -137,6 +130,23 @@ def consumer(problem, shared, DK, DV, g: gl.constexpr):
         for panel in gl.static_range(has_dv, len(kept)):
             sent = shared.outbox.put_piece(kept[panel] * problem.scale, DK, sent, g)
         done += 1
+
+
+@gluon.jit
+def walk(problem, shared, job, kept, n, card, sent, g: gl.constexpr):
+    """A job's steps, each for every query head. The first is the rings' tile `n`."""
+    plan: gl.constexpr = problem.plan
+    first_whole, whole = problem.tiling.whole_steps(job, job.row + (0 if plan.split else 64 * g))
+    first_whole, whole, rest = first_whole * problem.group, whole * problem.group, 0
+    if plan.plain_loop:
+        rest = plain_until(0, first_whole, gl.where(problem.huge != 0, 0, whole))
+        for at in range(rest):
+            place = card, at, first_whole, whole
+            kept, sent = steps.take(problem, shared, kept, n + at, place, sent, g, True)
+    for at in range(rest, job.steps * problem.group):
+        place = card, at, first_whole, whole
+        kept, sent = steps.take(problem, shared, kept, n + at, place, sent, g, False)
+    return kept, sent
 
 
 @gluon.jit
@@ -162,7 +172,7 @@ def sender(problem, shared, sums, SHARES, DK, g: gl.constexpr):
     done, sent = 0, 0
     while shared.cards.wait(done):
         job = shared.cards.job(done)
-        if plan.clears:
+        if not plan.ordered:
             sums.clear(job.ticket, g)
             sums.await_clearing(job.ticket)
         for t in range(job.steps):
@@ -204,7 +214,9 @@ def backward_kernel(
         masks.Lists(LISTS, batch_step, head_step, length, BITS), ORDER,
         plan.block_k, plan.block_q, True,
     )  # fmt: skip
-    problem = Problem(tiling, extras, group, copies, slots, scale, any_huge(LARGEST, blocks), plan)
+    early: gl.constexpr = extras.softcap is not None or extras.SLOPES is not None
+    huge = any_huge(LARGEST, blocks)
+    problem = Problem(tiling, extras, group, copies, slots, scale, huge, early, plan)
     sums = Sums(SUMS, FLAGS, schedule, group * slots * plan.shares)
     k = ring_for(K, 1, 1, 2, plan.panels)
     v = ring_for(V, plan.block_k // 64, 1, 2 if plan.split else 1)

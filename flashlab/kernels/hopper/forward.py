@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait 
 
 from flashlab.kernels.hopper import overflow, softmax
 from flashlab.kernels.hopper.compat import await_copies_out, no_hoist, record, sync_warps
-from flashlab.kernels.hopper.jobs import SIZES, Cards, Tiling, new_cards, other, own
+from flashlab.kernels.hopper.jobs import SIZES, Cards, Tiling, new_cards, other, own, plain_until
 from flashlab.kernels.hopper.layouts import (
     accumulator,
     column_numbers,
@@ -121,7 +121,7 @@ def loader(problem, shared, schedule, Q, K, V, group):
 
 
 @gluon.jit
-def scores(problem, shared, s, place, t, g: gl.constexpr):
+def scores(problem, shared, s, place, t, g: gl.constexpr, plain: gl.constexpr):
     """From step `t`'s products. `place` has the job's card, and which of its steps are whole."""
     card, first_whole, whole = place
     if problem.early:
@@ -129,8 +129,10 @@ def scores(problem, shared, s, place, t, g: gl.constexpr):
         rows = job.row + 64 * g + row_numbers(s)[:, None]
         cols = problem.tiling.column(job, t) + column_numbers(s)[None, :]
         band, sequence = Band(job.length, job.other_length, None, None), job.batch + job.sequence
-        s, _ = score_mod(s, problem.scale, problem.extras, sequence, job.head, rows, cols, band, True)
-    if (t < first_whole) | (t >= whole):
+        s, _ = score_mod(
+            s, problem.scale, problem.extras, sequence, job.head, rows, cols, band, True
+        )
+    if not plain and (t < first_whole) | (t >= whole):
         job = shared.cards.job(card)
         s = problem.tiling.masked(s, job, job.row + 64 * g, t)
     return s
@@ -139,7 +141,7 @@ def scores(problem, shared, s, place, t, g: gl.constexpr):
 @gluon.jit
 def step(
     problem, shared, place, q, state, n, t, turn,
-    g: gl.constexpr, form: gl.constexpr, by_product: gl.constexpr,
+    g: gl.constexpr, plain: gl.constexpr, form: gl.constexpr, by_product: gl.constexpr,
 ):  # fmt: skip
     """Lesson 04's step, skewed: tile `t`'s scores, and tile `t - 1`'s values.
 
@@ -161,7 +163,7 @@ def step(
 
     s = mma_wait(1 + by_product if plan.overlap else 0, deps=[s_soon])  # O may still be running
     shared.k.release(n + t)
-    s = scores(problem, shared, s, place, t, g)
+    s = scores(problem, shared, s, place, t, g, plain)
     p, alpha, m, l = softmax.softmax_step(s, alpha, m, l, problem.unit, form)  # P
     if form == softmax.FIXED_MAX and not by_product:
         p, sums = softmax.rounded(p, left.dtype)
@@ -196,7 +198,7 @@ def attend(problem, shared, card, n, done, g: gl.constexpr, form: gl.constexpr):
     q = shared.q.panels(mine)
     s = mma_wait(0, deps=[dots(q, shared.k.panels(n + begin))])
     shared.k.release(n + begin)
-    s = scores(problem, shared, s, place, begin, g)
+    s = scores(problem, shared, s, place, begin, g, False)
     p, alpha, m, l = softmax.start(s, problem.unit, form)
     by_product: gl.constexpr = form == softmax.FIXED_MAX and plan.ones
     if form == softmax.FIXED_MAX and not by_product:
@@ -205,8 +207,13 @@ def attend(problem, shared, card, n, done, g: gl.constexpr, form: gl.constexpr):
         used = accumulator(64, 8)
     state = accumulator(64, shared.v.wait(n + begin).shape[1]), p, alpha, m, l, used
 
-    for t in range(begin + 1, end):
-        state = step(problem, shared, place, q, state, n, t, turn, g, form, by_product)
+    rest = begin + 1
+    if form != softmax.EXACT_MAX and not problem.early:
+        rest = plain_until(rest, first_whole, gl.minimum(whole, end))
+        for t in range(begin + 1, rest):
+            state = step(problem, shared, place, q, state, n, t, turn, g, True, form, by_product)
+    for t in range(rest, end):
+        state = step(problem, shared, place, q, state, n, t, turn, g, False, form, by_product)
 
     acc, p, alpha, m, l, used = state
     left, last = operand(p, q[0].dtype, acc), n + end - 1

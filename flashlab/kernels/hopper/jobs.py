@@ -162,6 +162,15 @@ class Tiling:
 
 
 @gluon.jit
+def plain_until(step, first_whole, whole):
+    """Whole steps from this one on get a *plain* loop, with no branch in it, if they are many.
+
+    For a few, a second loop costs more than it saves: it is no longer in the instruction cache.
+    """
+    return gl.where((first_whole <= step) & (whole >= step + 12), whole, step)
+
+
+@gluon.jit
 def lowest(n):
     """An integer with this many of its lowest bits set."""
     return gl.where(n >= 32, -1, ~(-1 << gl.minimum(gl.maximum(n, 0), 31)))

@@ -10,21 +10,20 @@ HELD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
 @gluon.constexpr_function
-def product_layout(columns: int, bits: int = 16) -> Any:
+def product_layout(columns: int) -> Any:
     """How the tensor cores leave a product: each warp has 16 rows, and 4 threads share a row."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], instr_shape=[16, columns, 256 // bits])
+    return gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
 
 
 @gluon.jit
-def accumulator(rows: gl.constexpr, columns: gl.constexpr, bits: gl.constexpr = 16):
-    return gl.zeros([rows, columns], gl.float32, product_layout(columns, bits))
+def accumulator(rows: gl.constexpr, columns: gl.constexpr):
+    return gl.zeros([rows, columns], gl.float32, product_layout(columns))
 
 
 @gluon.jit
 def product(a, b):
     """Start `a @ b` on the tensor cores. `warpgroup_mma_wait` turns what this returns into it."""
-    acc = accumulator(a.shape[0], b.shape[1], b.dtype.primitive_bitwidth)
-    return warpgroup_mma(a, b, acc, use_acc=False, is_async=True)
+    return warpgroup_mma(a, b, accumulator(a.shape[0], b.shape[1]), use_acc=False, is_async=True)
 
 
 @gluon.jit
@@ -39,8 +38,7 @@ def dots(a, b):
 @gluon.jit
 def operand(x, dtype: gl.constexpr, acc):
     """`x` as the left side of a product that adds to `acc`. It stays in the same registers."""
-    layout: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 32 // dtype.primitive_bitwidth)
-    return gl.convert_layout(x.to(dtype), layout, assert_trivial=True)
+    return gl.convert_layout(x.to(dtype), gl.DotOperandLayout(0, acc.type.layout, k_width=2))
 
 
 @gluon.jit

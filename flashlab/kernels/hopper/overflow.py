@@ -15,7 +15,7 @@ ALL = gl.constexpr(-1)
 
 @gluon.jit
 def bit(r):
-    """The bit for a program's job `r`. Jobs that share one are all done again, which does no harm."""
+    """For a program's job `r`. Jobs that share a bit are all done again, which does no harm."""
     return 1 << (r % 31)
 
 

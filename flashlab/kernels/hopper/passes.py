@@ -9,38 +9,38 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from flashlab.kernels import runtime
-from flashlab.kernels.hopper import order, plans, schedule, sums
+from flashlab.kernels.hopper import plans, sums
 from flashlab.kernels.hopper.backward import backward_kernel
 from flashlab.kernels.hopper.forward import forward_kernel
 from flashlab.kernels.hopper.postprocess import postprocess_kernel
 from flashlab.kernels.hopper.preprocess import SHARE, preprocess_kernel
+from flashlab.kernels.hopper.work import share_out
 from flashlab.kernels.launch import Tiles, launch
 from flashlab.kernels.portable import memory
-from flashlab.kernels.variants import masks, packed, scores
-from flashlab.kernels.variants.band import Band, sides
+from flashlab.kernels.variants import packed, scores
 from flashlab.options import Gradients, Options, Saved
 
 
-class Descriptor(TensorDescriptor):
+class _Descriptor(TensorDescriptor):
     """Without the checks that `memory.readable` has made. Past an edge, a load gives zeros."""
 
     def __init__(self, base: Tensor, shape: Any, strides: Any, block_shape: list[int]) -> None:
         self.base, self.shape, self.strides, self.block_shape = base, shape, strides, block_shape
-        self.layout = _layout(base.element_size(), len(shape), block_shape[-1])
+        self.layout = _layout(base.element_size(), len(shape))
 
 
 @functools.cache
-def _layout(size: int, rank: int, columns: int) -> Any:
+def _layout(size: int, rank: int) -> Any:
     """In shared memory, a tile's rows are shuffled 16 bytes at a time, so no two share a bank."""
-    return gl.NVMMASharedLayout(0 if size == 4 else min(size * columns, 128), 8 * size, rank)
+    return gl.NVMMASharedLayout(0 if size == 4 else 128, 8 * size, rank)
 
 
-def describe(x: Tensor, rows: int, columns: int, count: int | None = None) -> Descriptor:
+def _describe(x: Tensor, rows: int, columns: int, count: int | None = None) -> _Descriptor:
     """As `memory.describe`."""
     if count is None:
-        return Descriptor(x, tuple(x.shape), x.stride(), [1, 1, rows, columns])
+        return _Descriptor(x, tuple(x.shape), x.stride(), [1, 1, rows, columns])
     ragged = memory.describe(x, rows, count, columns)
-    return Descriptor(x, ragged.shape, ragged.strides, ragged.block_shape)
+    return _Descriptor(x, ragged.shape, ragged.strides, ragged.block_shape)
 
 
 def forward(
@@ -55,16 +55,16 @@ def forward(
         q, scale = (-q, -scale) if scale < -1e-40 else (q * 0, 1.0)
     o = memory.writable(q, d_v, options)
     lse = q.new_empty((batch, heads, n_q), dtype=torch.float32)
-    programs, _, work = shared_out(q, heads, n_k, options, plan, False, sms, plan.persistent)
+    work = share_out(q, heads, n_k, options, plan, sms)
     panel = d if d <= 128 else 64
     launch(
-        forward_kernel, programs, q, Tiles(plan.block_q, plan.block_k, 4, 1),
-        describe(memory.readable(q), 64, panel, count),
-        describe(memory.readable(k), plan.block_k, panel, count),
-        describe(memory.readable(v), plan.block_k, d_o, count),
-        describe(o, 64, d_o if d <= 128 else d_o // 2, count),
-        lse, _extras(options), float(scale), heads // key_heads, plan, d // panel, *work,
-        maxnreg=registers(plan.groups),
+        forward_kernel, work.programs, q, Tiles(plan.block_q, plan.block_k, 4, 1),
+        _describe(memory.readable(q), 64, panel, count),
+        _describe(memory.readable(k), plan.block_k, panel, count),
+        _describe(memory.readable(v), plan.block_k, d_o, count),
+        _describe(o, 64, d_o if d <= 128 else d_o // 2, count),
+        lse, _extras(options), float(scale), heads // key_heads, plan, d // panel, *work.arguments,
+        maxnreg=_registers(plan.groups),
     )  # fmt: skip
     return Saved(memory.unpadded(o, options), lse, None)
 
@@ -88,9 +88,8 @@ def backward(
     slots, group = packed.slots(n_q, count, block_q), heads // key_heads
     copies = plans.copies(group, batch * key_heads * -(-n_k // block_k), options, sms)
     blocks, owners, shape = batch * heads * slots, key_heads * copies, Tiles(block_q, block_k, 4, 1)
-    programs, (drawn, sizes), work = shared_out(q, owners, n_k, options, plan, True, sms)
-    cleared = 0 if plan.ordered else (sizes.abreast - sizes.spare) * group // copies * slots
-    if not plan.clears and not plan.ordered: cleared = blocks
+    work = share_out(q, owners, n_k, options, plan, sms)
+    first_section = (work.sizes.abreast - work.sizes.spare) * group // copies * slots
 
     stats, largest = saved.lse.new_empty(blocks * 3 * block_q), saved.lse.new_empty(blocks)
     dq_sums = saved.lse.new_empty(blocks * plan.shares * SHARE.value)
@@ -102,25 +101,27 @@ def backward(
         preprocess_kernel, blocks, q, shape,
         memory.describe(o, block_q, count, plan.d_v), memory.describe(do, block_q, count, plan.d_v),
         saved.lse.contiguous(), dlse if dlse is None else dlse.contiguous(), dsinks,
-        stats, largest, dq_sums, flags, drawn, extras, cleared, *tiling,
+        stats, largest, dq_sums, flags, work.drawn, extras,
+        0 if plan.ordered else first_section, *tiling,
     )  # fmt: skip
     like = k if copies == 1 else k.new_empty(()).expand(batch, owners, n_k, 1)
     dk, dv = memory.writable(like, d_q, options), memory.writable(like, d_v, options)
     panel, (rows, columns) = plan.d // plan.panels, sums.SHARE.value
     launch(
-        backward_kernel, programs, q, shape,
-        describe(q, block_q, panel, count), describe(k, block_k, panel, count),
-        describe(v, 64, plan.d_v, count), describe(do, block_q, plan.d_v, count),
-        Descriptor(stats, (blocks * 3 * block_q,), (1,), [block_q]), largest, dq_sums,
-        Descriptor(dq_sums, (blocks * plan.shares * rows, columns), (columns, 1), [rows, columns]),
-        flags, describe(dk, 64, panel, count), describe(dv, 64, plan.d_v, count),
-        _extras(options._replace(sinks=None)), options.scale, group // copies, copies, slots, blocks, plan, *work,
-        maxnreg=registers(2),
+        backward_kernel, work.programs, q, shape,
+        _describe(q, block_q, panel, count), _describe(k, block_k, panel, count),
+        _describe(v, 64, plan.d_v, count), _describe(do, block_q, plan.d_v, count),
+        _Descriptor(stats, (blocks * 3 * block_q,), (1,), [block_q]), largest, dq_sums,
+        _Descriptor(dq_sums, (blocks * plan.shares * rows, columns), (columns, 1), [rows, columns]),
+        flags, _describe(dk, 64, panel, count), _describe(dv, 64, plan.d_v, count),
+        _extras(options._replace(sinks=None)), options.scale,
+        group // copies, copies, slots, blocks, plan, *work.arguments, maxnreg=_registers(2),
     )  # fmt: skip
     dq = memory.writable(q, d_q, options)
     launch(
         postprocess_kernel, blocks, q, shape,
-        dq_sums, flags if plan.ordered else None, memory.describe(dq, 64, count, 64), options.scale, *tiling,
+        dq_sums, flags if plan.ordered else None, memory.describe(dq, 64, count, 64),
+        options.scale, *tiling,
     )  # fmt: skip
     if copies > 1:
         dk, dv = (x.unflatten(1, (key_heads, copies)).sum(2, dtype=x.dtype) for x in (dk, dv))
@@ -128,51 +129,11 @@ def backward(
     return Gradients(dq, dk, dv, None, dsinks)
 
 
-def shared_out(
-    q: Tensor,
-    heads: int,
-    n_k: int,
-    options: Options,
-    plan: plans.ForwardPlan | plans.BackwardPlan,
-    turned: bool,
-    sms: int,
-    persistent: bool = True,
-) -> tuple[int, Tensor | None, tuple[Any, ...]]:
-    """How many programs, their counter of tickets, and the arguments that both kernels end with."""
-    batch, _, n_q, _ = q.shape
-    (left, right), count = sides(options, n_q, n_k), packed.count(options)
-    right = n_q if right is None else right
-    if turned:
-        band, rows, columns = Band(n_k, n_q, right, left), plan.block_k, plan.block_q
-        starts = options.starts_k, options.starts_q, count
-    else:
-        band, rows, columns = Band(n_q, n_k, left, right), plan.block_q, plan.block_k
-        starts = options.starts_q, options.starts_k, count
-    tiles = packed.slots(band.n_q, count, rows)
-    irregular = options.mask is not None or count is not None
-    drawn, ranked, lists = None, None, masks.NONE
-    if irregular or turned or plans.X.get("drawn"):
-        sizes = schedule.drawn(batch * heads, tiles, int(sms * plans.X.get("sections", 1)))
-        drawn = q.new_empty(1 + sizes.tickets, dtype=torch.int32)
-        if not turned and not irregular: drawn[:1].zero_()
-    else:
-        triangle = options.right is not None and (left is None or 4 * left > n_k)
-        paired = triangle and persistent and batch * heads * tiles > sms
-        sizes = schedule.dealt(batch * heads, tiles, paired)
-    if options.mask is not None:
-        lists = masks.lists(options, n_q, n_k, rows, columns, turned, with_bits=True)
-    if drawn is not None and irregular:
-        ranked = order.rank(drawn, starts, lists, tiles, band, rows)
-    jobs = sizes.tickets >> sizes.paired
-    arguments = drawn, *sizes, heads, *band, *starts, ranked, *lists
-    return min(jobs, sms) if persistent else jobs, (drawn, sizes), arguments
-
-
 def _extras(options: Options) -> scores.Extras:
     """Less the mask, which these kernels read as bits."""
     return scores.extras(options if options.mask is None else options._replace(mask=None))
 
 
-def registers(groups: int) -> int:
+def _registers(groups: int) -> int:
     """For each thread at launch, before the loader's warp group gives its share to the others."""
     return 65536 // (128 * (groups + 1)) // 8 * 8

@@ -1,4 +1,4 @@
-"""The small kernel before the backward kernel, in plain Triton: one program for a tile of queries."""
+"""The small kernel before the backward kernel, in plain Triton. A program takes one tile."""
 
 import triton
 import triton.language as tl
@@ -18,7 +18,9 @@ def locate(block, STARTS, count, heads, slots, n_q, block_q: tl.constexpr):
     return span, block // slots % heads, i
 
 
-@triton.jit(do_not_specialize=("LSE", "DLSE", "STARTS", "count", "heads", "slots", "n_q", "cleared"))
+@triton.jit(
+    do_not_specialize=("LSE", "DLSE", "STARTS", "count", "heads", "slots", "n_q", "cleared")
+)
 def preprocess_kernel(
     O, DO, LSE, DLSE, DSINKS, STATS, LARGEST, SUMS, FLAGS, DRAWN, extras, cleared,
     STARTS, count, heads, slots, n_q, block_q: tl.constexpr, shares: tl.constexpr,
@@ -35,7 +37,9 @@ def preprocess_kernel(
     lse = tl.load(LSE + at, mask=real, other=float("-inf"))
     if block < cleared:
         for share in tl.static_range(shares):
-            tl.store(SUMS + (block.to(tl.int64) * shares + share) * SHARE + tl.arange(0, SHARE), 0.0)
+            tl.store(
+                SUMS + (block.to(tl.int64) * shares + share) * SHARE + tl.arange(0, SHARE), 0.0
+            )
     tl.store(FLAGS + 2 * block + tl.arange(0, 2), 0)
     tl.store(DRAWN, 0, mask=block == 0)
 

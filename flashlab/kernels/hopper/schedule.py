@@ -30,9 +30,10 @@ def dealt(heads: int, tiles: int, paired: bool) -> Sizes:
     return Sizes(heads * (tiles + (tiles & paired)), tiles, int(paired))
 
 
-def drawn(heads: int, tiles: int, sms: int) -> Sizes:
-    """Enough heads go abreast for their short tiles to fill the gaps that the long ones leave."""
-    sections = max(heads * tiles // (2 * sms), 1)
+def drawn(heads: int, tiles: int, section: int) -> Sizes:
+    """Heads go abreast, in sections of about this many tickets. In a large one, short tiles can
+    fill the gaps that long ones leave. A small one takes less of the L2 cache."""
+    sections = min(max(heads * tiles // max(section, 1), 1), heads)
     abreast = -(-heads // sections)
     spare = -heads % abreast
     return Sizes((heads + spare) * tiles, tiles, 0, abreast, spare)

@@ -20,7 +20,6 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait 
 from flashlab.kernels.hopper.compat import no_hoist
 from flashlab.kernels.hopper.layouts import (
     HELD,
-    accumulator,
     as_held,
     as_product,
     column_numbers,
@@ -43,7 +42,7 @@ def by_query(numbers):
 
 
 @gluon.jit
-def weights(problem, shared, s, base, place, j: gl.constexpr):
+def weights(problem, shared, s, base, place, j: gl.constexpr, plain: gl.constexpr):
     """`p` from the products of the job's keys from `j` on, and its derivative by those.
 
     An exponent is one fused instruction, `s * unit - lse` in base 2, whose two sides were rounded
@@ -52,7 +51,7 @@ def weights(problem, shared, s, base, place, j: gl.constexpr):
     """
     card, at, first_whole, whole = place
     late, gain = problem.scale, 1.0
-    if problem.extras.softcap is not None or problem.extras.SLOPES is not None:
+    if problem.early:
         job = shared.cards.job(card)
         head, sequence = job.head * problem.group + at % problem.group, job.batch + job.sequence
         rows = problem.tiling.column(job, at // problem.group) + column_numbers(s)[None, :]
@@ -60,11 +59,13 @@ def weights(problem, shared, s, base, place, j: gl.constexpr):
         band = Band(job.other_length, job.length, None, None)
         s, gain = score_mod(s, late, problem.extras, sequence, head, rows, cols, band, True)
         late = 1.0
-    if problem.huge:  # adding 0 keeps the product from being fused with the subtraction
+    if (
+        not plain and problem.huge
+    ):  # adding 0 keeps the product from being fused with the subtraction
         power = gl.minimum(gl.fma(s, late, 0.0) - base, 0.0) * LOG2_E
     else:
         power = s * (late * LOG2_E) - base
-    if (at < first_whole) | (at >= whole):
+    if not plain and (at < first_whole) | (at >= whole):
         job = shared.cards.job(card)
         power = problem.tiling.masked(power, job, job.row + j, at // problem.group)
     p = gl.exp2(power)
@@ -113,19 +114,31 @@ def finish_ds(shared, n, slope, dp_soon, part: gl.constexpr, running: gl.constex
 
 
 @gluon.jit
-def step(problem, shared, kept, n, place, sent, g: gl.constexpr):
-    """`n` is the rings' tile of queries, and `place` says where that is in the job."""
+def take(problem, shared, kept, n, place, sent, g: gl.constexpr, plain: gl.constexpr):
+    """One step, on the rings' tile `n`. A `plain` one is known to need no mask.
+
+    `place` has the job's card, the number of this step in it, and which of its steps are whole.
+    """
+    if problem.plan.split:
+        return split_step(problem, shared, kept, n, place, sent, g, plain)
+    elif problem.plan.lagging:
+        return step(problem, shared, kept, n, place, sent, g, plain)
+    else:
+        return lean_step(problem, shared, kept, n, place, sent, g, plain)
+
+
+@gluon.jit
+def step(problem, shared, kept, n, place, sent, g: gl.constexpr, plain: gl.constexpr):
     dv, dk = kept
     # Left alone, the compiler keeps 24 addresses within k and v all through the loop, and spills.
     only = no_hoist(0)
     k, v = shared.k.panels_in(only), shared.v.panels_in(only + g)[0]
     q, do = shared.q.wait(n), shared.do.tile(n)
-    if problem.plan.base_first:
-        base = by_query(shared.base.tile(n))
+    base = by_query(shared.base.tile(n))  # first, since these products keep shared memory busy
     s_soon, dp_soon = product(k[0].slice(64 * g, 64), q.permute((1, 0))), start_dp(v, do, 0, 64)
-    if not problem.plan.base_first:
+    if problem.early:  # unless its registers are needed meanwhile
         base = by_query(shared.base.tile(n))
-    p, slope = weights(problem, shared, mma_wait(1, deps=[s_soon]), base, place, 64 * g)
+    p, slope = weights(problem, shared, mma_wait(1, deps=[s_soon]), base, place, 64 * g, plain)
     before = ds_before(shared, n)
 
     p, slopes = operand(p, q.dtype, dv), pieces(slope, 64)
@@ -134,11 +147,8 @@ def step(problem, shared, kept, n, place, sent, g: gl.constexpr):
     if len(slopes) == 2:
         ds += (finish_ds(shared, n, slopes[1], start_dp(v, do, 1, 64), 1, 0),)
     ds = joined(ds)
-    if problem.plan.store_at == 0:
-        share_ds(shared, ds, n, g)
+    share_ds(shared, ds, n, g)
     dq_soon, left = share_of_dq(before, k, g), operand(ds, q.dtype, dk)
-    if problem.plan.store_at == 1:
-        share_ds(shared, ds, n, g)
     dk_soon = mma(left, q, dk, is_async=True)
 
     dq, dv, p = mma_wait(1, deps=[dq_soon, dv_soon, p])
@@ -150,13 +160,13 @@ def step(problem, shared, kept, n, place, sent, g: gl.constexpr):
 
 
 @gluon.jit
-def lean_step(problem, shared, kept, n, place, sent, g: gl.constexpr):
+def lean_step(problem, shared, kept, n, place, sent, g: gl.constexpr, plain: gl.constexpr):
     only = no_hoist(0)
     k, v = shared.k.panels_in(only), shared.v.panels_in(only + g)[0]
     shared.q.wait(n)
     q, do = shared.q.panels(n), shared.do.tile(n)
     s = mma_wait(0, deps=[dots([panel.slice(64 * g, 64) for panel in k], q)])
-    p, slope = weights(problem, shared, s, by_query(shared.base.tile(n)), place, 64 * g)
+    p, slope = weights(problem, shared, s, by_query(shared.base.tile(n)), place, 64 * g, plain)
     ps, slopes, rounded, ds = pieces(p, 32), pieces(slope, 32), (), ()
     for part in gl.static_range(2):
         ds += (finish_ds(shared, n, slopes[part], start_dp(v, do, part, 32), part, 0),)
@@ -183,7 +193,7 @@ def add_products(x, panels, sums):
 
 
 @gluon.jit
-def split_step(problem, shared, kept, n, place, sent, g: gl.constexpr):
+def split_step(problem, shared, kept, n, place, sent, g: gl.constexpr, plain: gl.constexpr):
     """Neither `p` nor `ds` needs a claim, since each is made only once the other has come."""
     only = no_hoist(0)
     k, before = shared.k.panels_in(only), ds_before(shared, n)
@@ -202,7 +212,7 @@ def split_step(problem, shared, kept, n, place, sent, g: gl.constexpr):
     if g == 0:
         base = by_query(shared.base.tile(n))
         shared.q.release(n)
-        p, slope = weights(problem, shared, x, base, place, 0)
+        p, slope = weights(problem, shared, x, base, place, 0, plain)
         shared.p.tile(n).store(as_held(slope))
         shared.p.publish(n)
         soon = add_products(p, (shared.do.wait(n),), kept)

@@ -81,5 +81,7 @@ class Sums:
             sent = outbox.release(sent, g)
         if problem.plan.ordered:
             await_copies_out()
-            gl.atomic_xchg(self.FLAGS + 2 * block + g, job.row + problem.plan.block_k, sem="release")
+            gl.atomic_xchg(
+                self.FLAGS + 2 * block + g, job.row + problem.plan.block_k, sem="release"
+            )
         return sent

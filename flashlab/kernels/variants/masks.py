@@ -13,9 +13,7 @@ import triton.language as tl
 
 from flashlab.kernels.launch import Tiles, launch
 from flashlab.kernels.variants.band import Band, key_tiles, sides
-from flashlab.options import Options
-
-SMALLEST = 1024 * 1024  # scores in a head. With fewer, two more launches cost more than they save.
+from flashlab.options import LISTED_FROM, Options
 
 EMPTY, PARTIAL, WHOLE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 # A list begins with how many tiles are whole, how many are listed, and two numbers for `bits`.
@@ -159,4 +157,4 @@ def where_it_pays(
     """`lists`, for a kernel that can also read the mask at every tile."""
     if options.mask is None or options.additive or options.starts_q is not None:
         return NONE
-    return NONE if n_q * n_k < SMALLEST else lists(options, n_q, n_k, rows, columns, turned)
+    return NONE if n_q * n_k < LISTED_FROM else lists(options, n_q, n_k, rows, columns, turned)

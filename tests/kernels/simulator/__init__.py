@@ -26,7 +26,6 @@ SIMULATED = (
     "flashlab.kernels.hopper",
     "flashlab.kernels.variants",
     "flashlab.kernels.portable",
-    "flashlab.kernels.fp8",
     "triton.tools.ragged_tma",
 )
 AS_THEY_ARE = ("flashlab.kernels.hopper.plans",)
@@ -38,7 +37,7 @@ def run(function, *args, seed=0, sms=2):
     target = runtime.Target(90, runtime.SHARED_MEMORY[90], sms)
     machine.draw.seed(seed)
     with (
-        mock.patch.object(runtime, "target", lambda device=None: target),
+        mock.patch.object(runtime, "target", return_value=target),
         mock.patch.object(torch.Tensor, "new_empty", _poisoned),
     ):
         return getattr(load(f"flashlab.kernels.{module}"), name)(*args)

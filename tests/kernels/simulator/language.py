@@ -136,7 +136,6 @@ MEANT = {
     "Mod": lambda a, b: a - truncating(a, b) * b,
     "Invert": lambda x: not x if isinstance(x, bool) else ~x,
     "to": lambda x: functools.partial(cast, x),
-    "primitive_bitwidth": lambda dtype: 8 * dtype.itemsize,
     "type": lambda x: SimpleNamespace(layout=None),
 }
 
@@ -149,7 +148,6 @@ gl = SimpleNamespace(
         name: elementwise(getattr(torch, name))
         for name in ("abs", "exp", "exp2", "log", "log2", "where", "minimum", "maximum")
     },
-    float8e4nv=torch.float8_e4m3fn,
     tensor=object,
     shared_memory_descriptor=object,
     constexpr=constexpr,

@@ -19,7 +19,7 @@ class Hang(AssertionError):
 class Partition:
     program: int
     programs: int
-    ready: object = lambda: True  # noqa: E731
+    ready: object = lambda: True
     turn: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
     pace: float = field(default_factory=lambda: 10 ** draw.uniform(-1.5, 0))
     products: list = field(default_factory=list)  # in flight, oldest first
