@@ -10,9 +10,23 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flashlab.attention.flash import flash_attention
+from flashlab.bench import peers
+from flashlab.bench.peers import Unsupported
 from flashlab.kernels import runtime
-from flashlab.measure.results import CUDNN, FA2, FLASHLAB, FUSED, LESSON, NAIVE, PORTABLE, Shape
+from flashlab.measure.results import (
+    CUDNN,
+    FA2,
+    FA4,
+    FLASHLAB,
+    FLEX,
+    FUSED,
+    LESSON,
+    NAIVE,
+    PORTABLE,
+    Shape,
+)
 from flashlab.pattern import Pattern
+from flashlab.torch_private import reusable_backward
 
 # Every shape holds 16,384 tokens of a model that is 2,048 wide.
 GPU_GRID = tuple(
@@ -25,10 +39,6 @@ CPU_GRID = (
     *(Shape(1, 4, length, 64, False) for length in (256, 1024, 4096)),
     *(Shape(1, 4, length, 64, True) for length in (256, 1024)),
 )
-
-
-class Unsupported(Exception):
-    """This contender does not run on this machine."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,8 @@ def on_gpu() -> list[Contender]:
         Contender(NAIVE, _naive, slack=3),  # in half precision it rounds its scores too
         Contender(FA2, sdpa, lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION)),
         Contender(CUDNN, sdpa, lambda: sdpa_kernel(SDPBackend.CUDNN_ATTENTION)),
+        Contender(FLEX, peers.Flex(), reusable_backward, peers.SLACK),
+        Contender(FA4, peers.fa4, slack=peers.SLACK),
     ]
 
 

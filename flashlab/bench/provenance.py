@@ -3,7 +3,9 @@
 import platform
 import re
 import subprocess
+from contextlib import suppress
 from datetime import UTC, datetime
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -31,6 +33,9 @@ def versions(device: torch.device) -> dict[str, str]:
             import triton
 
             found["triton"] = triton.__version__
+        for name in "flash-attn-4", "transformers":
+            with suppress(metadata.PackageNotFoundError):
+                found[name] = metadata.version(name)
     return found
 
 

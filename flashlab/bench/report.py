@@ -1,6 +1,7 @@
 """A benchmark's results as tables for the terminal."""
 
 from collections.abc import Callable, Iterator
+from statistics import geometric_mean
 
 from rich import box
 from rich.console import RenderableType
@@ -15,6 +16,8 @@ _TITLES = {
     "options": "What each of flashlab's options costs",
     "decode": "Decoding by CUDA-graph replay, batch x keys",
     "splits": "Decoding with each number of splits",
+    "suite": "The attention of today's models: causal, 16,384 tokens",
+    "llama": "A small Llama through transformers",
     "dense": "Dense attention off the grid",
     "threaded": "The grid's backward passes, on autograd's own thread",
     "ladder": "From lesson 08 to the Hopper kernel, forward",
@@ -37,6 +40,9 @@ def report(results: Results) -> Iterator[RenderableType]:
         yield _ratios(results)
     for task in results.tasks:
         yield _task(task, results.task(task))
+    yield from _against_best(results, "grid", None)
+    if "suite" in results.tasks:
+        yield from _against_best(results, "models", "suite")
     for each in results.timings:
         if each.status in ("wrong", "failed"):
             yield Text(f"{each.contender}, {each.task}, {each.case}: {each.note}", style="red")
@@ -88,6 +94,19 @@ def _ratios(results: Results) -> Table:
         if other != FLASHLAB:
             table.add_row(other, *(_ratio(results, other, direction) for direction in DIRECTIONS))
     return table
+
+
+def _against_best(results: Results, name: str, task: str | None) -> Iterator[Table]:
+    races = [results.against_best(direction, task) for direction in DIRECTIONS]
+    if not all(races):
+        return
+    table = _empty(f"Speed of {FLASHLAB} against the best peer: the {name}", "", *DIRECTIONS)
+    for case in dict.fromkeys(case for each in races for case in each):
+        cells = (f"{x.speedup:.2f}x {x.peer}" if (x := each.get(case)) else "" for each in races)
+        table.add_row(case, *cells)
+    means = (geometric_mean(race.speedup for race in each.values()) for each in races)
+    table.add_row("geometric mean", *(f"{mean:.2f}x" for mean in means))
+    yield table
 
 
 def _ratio(results: Results, other: str, direction: Direction) -> str:

@@ -15,6 +15,7 @@ from torch import Tensor
 from flashlab.attention.verified import Reference
 from flashlab.bench import contenders
 from flashlab.bench.meters import Meter
+from flashlab.bench.peers import Unsupported
 from flashlab.measure.results import Status
 
 T = TypeVar("T")
@@ -37,7 +38,7 @@ class Entry:
 
     contender: str
     attend: Callable[..., Tensor]  # (q, k, v) -> o
-    qkv: Tensors
+    qkv: tuple[Tensor, ...]  # none, for a whole model
     faults: Faults
     flops: float | None = None  # of the forward pass, and only those that the task needs
     bytes: int | None = None
@@ -146,7 +147,9 @@ class _Trial:
         return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
-def against(qkv: Tensors, part: Index, key_part: Index | None = None, **options: Any) -> Faults:
+def against(
+    qkv: Tensors, part: Index, key_part: Index | None = None, slack: float = 1, **options: Any
+) -> Faults:
     """What is wrong with this part of some results. With grouped heads, keys have their own."""
 
     def cut(name: str, x: Tensor) -> Tensor:
@@ -154,7 +157,7 @@ def against(qkv: Tensors, part: Index, key_part: Index | None = None, **options:
 
     def faults(do: Tensor | None, **results: Tensor) -> list[str]:
         q, k, v = map(cut, "qkv", qkv)
-        reference = Reference(q, k, v, None if do is None else do[part], **options)
+        reference = Reference(q, k, v, None if do is None else do[part], **options).times(slack)
         return reference.faults(**{name: cut(name, x) for name, x in results.items()})
 
     return faults
@@ -189,7 +192,7 @@ def out_of_memory(error: Exception) -> bool:
 
 
 def _status_and_note(error: Exception) -> tuple[Status, str]:
-    if isinstance(error, contenders.Unsupported):
+    if isinstance(error, Unsupported):
         return "unsupported", str(error)
     if isinstance(error, WrongResult):
         return "wrong", str(error)

@@ -15,7 +15,10 @@ from flashlab.attention.flash import flash_attention
 from flashlab.bench import off_grid
 from flashlab.bench.contenders import sdpa
 from flashlab.bench.ladder import ladder
+from flashlab.bench.llama import llama
+from flashlab.bench.peers import Flex
 from flashlab.bench.rounds import Comparison, Entry, Tensors, against
+from flashlab.bench.suite import suite
 from flashlab.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from flashlab.measure.results import CUDNN, FA2, FLASHLAB, FLEX, SDPA
 from flashlab.torch_private import reusable_backward
@@ -37,7 +40,7 @@ class Tasks:
     def all(self) -> dict[str, Callable[[], Iterator[Comparison]]]:
         tasks = self.window, self.packed, self.options, self.decode, self.splits, self.host
         found: dict[str, Callable[[], Iterator[Comparison]]] = {t.__name__: t for t in tasks}
-        for task in off_grid.dense, off_grid.threaded, ladder:
+        for task in suite, llama, off_grid.dense, off_grid.threaded, ladder:
             found[task.__name__] = partial(task, self.device, self.dtype, self.shrink)
         return found
 
@@ -47,10 +50,10 @@ class Tasks:
         qkv = self._qkv(1, self.heads, n)
         options: dict[str, Any] = {"window": (size - 1, 0)}
         flops = self._flops(n * size - size * (size - 1) // 2)
-        faults = against(qkv, (-1, -1), **options)
+        faults, flex = against(qkv, (-1, -1), **options), Flex(lambda b, i, j: i - j < size)
         yield from _both_passes(
             Entry(FLASHLAB, partial(flash_attention, **options), qkv, faults, flops),
-            Entry(FLEX, _flex(n, size, self.device), qkv, faults, flops, None, reusable_backward),
+            Entry(FLEX, flex, qkv, faults, flops, None, reusable_backward),
             _plain("flashlab, no window", qkv, self._flops(n * n / 2)),
         )
 
@@ -147,7 +150,9 @@ def _causal(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 
 
 def _plain(name: str, qkv: Tensors, flops: float) -> Entry:
-    return Entry(name, _causal, qkv, against(qkv, (-1, -1), causal=True), flops)
+    return Entry(
+        name, partial(flash_attention, causal=True), qkv, against(qkv, (-1, -1), causal=True), flops
+    )
 
 
 def _length_first(qkv: Tensors) -> Tensors:
@@ -169,13 +174,3 @@ def _cached(name: str, qkv: Tensors, paged: bool = False, **options: Any) -> Ent
         return flash_attn_with_kvcache(q, k, v, **options).transpose(1, 2)
 
     return Entry(name, attend, (q, k, v), against(qkv, (-1,)), None, k.nbytes + v.nbytes)
-
-
-def _flex(n: int, size: int, device: torch.device) -> Callable[..., Tensor]:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    def seen(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        return (j <= i) & (i - j < size)
-
-    tiles = create_block_mask(seen, None, None, n, n, device=device)
-    return partial(torch.compile(flex_attention, dynamic=False), block_mask=tiles)

@@ -7,8 +7,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from flashlab.attention.arguments import BACKENDS
-from flashlab.attention.flash import flash_attention
+from torch import Tensor
+
+from flashlab.attention.arguments import BACKENDS, prepare
+from flashlab.attention.flash import attend_any_dims
 from flashlab.errors import PlainError
 from flashlab.hf.own import OwnAttention
 
@@ -56,7 +58,7 @@ def register(
         _check_name(name)
     run: Callable[..., Any]
     if attend is None:
-        run = functools.partial(flash_attention, backend=backend)
+        run = functools.partial(_heads_inside, backend=backend)
         name = name or ("tiled" if backend == "auto" else f"tiled_{backend}")
     else:
         run = OwnAttention(attend)
@@ -72,6 +74,11 @@ def register(
     patches.registered.add(name)
     _registered[name] = attend
     return name
+
+
+def _heads_inside(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """`flash_attention`, with its results laid out as transformers wants, to save a copy."""
+    return attend_any_dims(*prepare(q, k, v, **options, heads_inside=True))[0]
 
 
 def _own_name(attend: Callable[..., Any]) -> str:

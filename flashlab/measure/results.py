@@ -23,7 +23,8 @@ CUDNN = "torch cuDNN"
 FUSED = "torch fused"  # torch's CPU kernel
 SDPA = "torch SDPA"  # whichever kernel torch picks
 FLEX = "FlexAttention"
-PEERS = FA2, CUDNN, FUSED, SDPA, FLEX
+FA4 = "FlashAttention-4"
+PEERS = FA2, CUDNN, FUSED, SDPA, FLEX, FA4
 
 Direction = Literal["forward", "backward"]
 Status = Literal["ok", "wrong", "failed", "out of memory", "unsupported"]
@@ -168,6 +169,29 @@ class Results:
         if not (ratios := self.speedups(contender, over, direction)):
             raise ValueError(f"{contender} and {over} were never both timed {direction} on a shape")
         return statistics.geometric_mean(ratios.values())
+
+    def against_best(self, direction: Direction, task: str | None = None) -> dict[str, "Race"]:
+        """flashlab beside the fastest peer, on each shape of the grid or each case of a task."""
+        cases: dict[str, dict[str, float]] = {}
+        if task is None:
+            for row in self.rows:
+                if row.ms and row.direction == direction:
+                    cases.setdefault(str(row.shape), {})[row.contender] = row.ms
+        else:
+            for case, timings in self.task(task).items():
+                if (name := case.removesuffix(f", {direction}")) != case:
+                    cases[name] = {who: each.ms for who, each in timings.items() if each.ms}
+        races = {}
+        for case, times in cases.items():
+            if FLASHLAB in times and (others := [(times[x], x) for x in PEERS if x in times]):
+                ms, peer = min(others)
+                races[case] = Race(peer, ms / times[FLASHLAB])
+        return races
+
+
+class Race(typing.NamedTuple):
+    peer: str
+    speedup: float  # flashlab's speed, as a multiple of that peer's
 
 
 def save(results: Results, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:

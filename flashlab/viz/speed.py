@@ -11,7 +11,9 @@ from flashlab.measure.results import (
     CUDNN,
     DIRECTIONS,
     FA2,
+    FA4,
     FLASHLAB,
+    FLEX,
     FUSED,
     LESSON,
     NAIVE,
@@ -28,6 +30,8 @@ from flashlab.viz.style import Picture
 _LOOKS = {
     FLASHLAB: (style.Q, "o"),
     CUDNN: (style.V, "D"),
+    FA4: (style.INK, "X"),
+    FLEX: (style.MUTED, "*"),
     FA2: (style.K, "s"),
     PORTABLE: (style.OUTPUT, "P"),
     LESSON: (style.SKY, "^"),

@@ -89,7 +89,10 @@ def _no_maximum(*args, **options):
 TORCH = Implementation("torch", _public("flash_attention", backend="torch"))
 TRITON = Implementation("triton", _public("flash_attention", backend="triton"), triton=True)
 HOPPER = Implementation(
-    "hopper", _public("flash_attention", backend="hopper"), True, ("scale", "dlse", "sinks")
+    "hopper",
+    _public("flash_attention", backend="hopper"),
+    True,
+    ("scale", "dlse", "sinks", "large_heads"),
 )
 LESSON_KERNELS = Implementation(
     "TritonFunction", _function("TritonAttentionFunction"), True, ("large_heads",)

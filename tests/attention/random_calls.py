@@ -26,9 +26,9 @@ class Call(NamedTuple):
         results = saved._asdict() | backward(q, k, v, saved, do, dlse, options, False)._asdict()
         return {name: x for name, x in results.items() if x is not None}
 
-    def check(self, results):
-        """One sequence at a time."""
-        q, k, v, do, dlse, options = self
+    def faults(self, results):
+        """By the name of the result. Each sequence is checked alone."""
+        (q, k, v, do, dlse, options), faults = self, {}
         parts = [(b, b, slice(None), slice(None)) for b in range(len(q))]
         if options.starts_q is not None:
             each = (pairwise(x.tolist()) for x in (options.starts_q, options.starts_k))
@@ -50,11 +50,13 @@ class Call(NamedTuple):
             if options.sinks is not None:
                 own["sinks"] = options.sinks[batch, :, rows, None]
                 found["dsinks"] = found["dsinks"][..., None]
-            Reference(
+            reference = Reference(
                 q[batch, :, rows], k[batch, :, keys], v[batch, :, keys], do[batch, :, rows],
                 dlse if dlse is None else dlse[batch, :, rows],
                 window=(options.left, options.right), **own,
-            ).check(**found)  # fmt: skip
+            )  # fmt: skip
+            faults |= {fault.split()[0]: fault for fault in reference.faults(**found)}
+        return faults
 
 
 def patchwork(shape, seed):

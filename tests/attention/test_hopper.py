@@ -28,12 +28,9 @@ def on_hopper(test):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"mask": torch.ones(1)}, "no mask"),
-        ({"left": 0}, "no window with a left side"),
-        ({"slopes": torch.ones(1)}, "no ALiBi"),
-        ({"softcap": 5.0}, "no softcap"),
+        ({"mask": torch.ones(1)}, "no floating-point mask"),
         ({"dropout_p": 0.1}, "no dropout"),
-        ({"starts_q": torch.ones(1)}, "no packed sequences"),
+        ({"mask": torch.ones(1) > 0, "starts_q": torch.ones(1)}, "no mask on packed sequences"),
     ],
 )
 def test_options_that_it_does_not_take(change, reason):
@@ -43,8 +40,8 @@ def test_options_that_it_does_not_take(change, reason):
 
 
 def test_tensors_that_it_does_not_take():
-    x = torch.zeros(1, 1, 4, 129, dtype=torch.bfloat16)
-    assert "dimension is 129" in hopper.unfit(x[..., :8], x, Options())
+    x = torch.zeros(1, 1, 4, 257, dtype=torch.bfloat16)
+    assert "dimension is 257" in hopper.unfit(x[..., :8], x, Options())
     assert "torch.float32" in hopper.unfit(x.float(), x.float(), Options())
 
 
@@ -130,13 +127,22 @@ def test_a_call_that_no_kernel_can_take_is_not_blamed_on_gluon(broken):
 
 @pytest.mark.triton
 @pytest.mark.parametrize("flag", ["argument", "global", "neither"])
-def test_determinism_takes_the_portable_backward(broken, flag):
+@pytest.mark.parametrize("masked", [False, True])
+def test_determinism_takes_turns_or_with_a_mask_the_portable_backward(monkeypatch, flag, masked):
+    launched = []
+    monkeypatch.setattr(
+        hopper, "_launcher", lambda module, name: lambda *args: launched.append((module, args[6]))
+    )
+    x, mask = torch.zeros(1, 1, 1024, 64), torch.ones(1, 1, 1, 1) > 0 if masked else None
     torch.use_deterministic_algorithms(flag == "global", warn_only=True)
     try:
-        both_passes(deterministic=flag == "argument")
+        options = Options(mask, deterministic=flag == "argument")
+        hopper.backward(x, x, x, None, x, None, options, False)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert broken[1] == (["forward", "backward"] if flag == "neither" else ["forward"])
+    ((module, given),) = launched
+    assert given.deterministic == (flag != "neither")
+    assert module == ("portable.backward" if masked and given.deterministic else "hopper.passes")
 
 
 @on_hopper
@@ -145,7 +151,10 @@ def test_what_auto_takes():
         return explain(*qkv(n_q, n_k, 64), **options).backend
 
     assert taken(1000, 1000) == taken(17, 129, causal=True) == "hopper"
-    assert taken(1, 1000) == taken(1000, 128) == taken(1000, 1000, softcap=5) == "triton"
+    assert taken(1000, 1000, window=(9, 0), softcap=5) == "hopper"
+    assert taken(1, 1000) == taken(1000, 128) == taken(1000, 1000, dropout_p=0.1) == "triton"
+    everything = torch.ones(1, dtype=torch.bool, device="cuda")
+    assert [taken(n, n, mask=everything) for n in (1000, 1024)] == ["triton", "hopper"]
 
 
 @on_hopper
@@ -153,7 +162,10 @@ def test_what_auto_takes():
 @PLANS
 @pytest.mark.parametrize("causal", [False, True])
 def test_more_tiles_than_sms(head_dim, heads, dtype, causal):
-    four = plans.choose(head_dim, dtype, heads, 1100, causal, 132).groups == 4
+    four = (
+        plans.choose(head_dim, dtype, heads, 1100, Options(right=0 if causal else None), 132).groups
+        == 4
+    )
     assert four == (heads == 100)
     q, k, v = qkv(1100, 900, head_dim, lead=(2, heads // 2), lead_k=(2, 10), dtype=dtype)
     verify(HOPPER, *map(LAYOUTS["heads_transposed"], (q, k, v)), causal=causal)
@@ -247,7 +259,7 @@ def test_inputs_are_not_copied(layout):
 
 
 @on_hopper
-@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_deterministic_gives_the_same_bits(head_dim):
     q, k, v = qkv(2000, 2000, head_dim, lead=(2, 8))
     first, *others = (HOPPER.run(q, k, v, q, None, deterministic=True) for _ in range(5))
@@ -255,13 +267,18 @@ def test_deterministic_gives_the_same_bits(head_dim):
 
 
 @on_hopper
-@pytest.mark.parametrize("first", [0, 15, 30, 45])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_thousand_random_calls(first, kind):
-    """15 in each case. A wrong barrier shows as a hang, or as bits that vary."""
-    for seed in range(first, first + 15):
+def test_a_thousand_random_calls(kind):
+    """60 of each kind. A wrong barrier shows as a hang, or as bits that vary."""
+    beyond_float32 = []
+    for seed in range(60):
         call = random_call(kind, seed, longest=1500, most_heads=20)
         found, again = (call.run(hopper.forward, hopper.backward) for _ in range(2))
-        call.check(found)
         varying = {name for name in found if not torch.equal(found[name], again[name])}
-        assert varying <= (set() if call.options.deterministic else {"dq"})
+        assert varying <= (set() if call.options.deterministic else {"dq"}), seed
+        if faults := call.faults(found):
+            in_pytorch = call.run(backends.TORCH.forward, backends.TORCH.backward)
+            assert faults.keys() <= call.faults(in_pytorch).keys(), (seed, faults)
+            beyond_float32.append((seed, faults))
+    if beyond_float32:
+        pytest.xfail(f"plain PyTorch breaks the rule in the same results: {beyond_float32}")

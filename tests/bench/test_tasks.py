@@ -3,14 +3,12 @@
 import dataclasses
 import json
 from typing import get_args
-from unittest.mock import Mock
 
 import pytest
 import torch
 from rich.console import Console
 
 from flashlab.bench import benchmark, off_grid, rounds
-from flashlab.bench.contenders import Unsupported
 from flashlab.bench.meters import CudaMeter, Meter
 from flashlab.bench.report import report
 from flashlab.bench.tasks import Tasks
@@ -22,11 +20,8 @@ SMALL = Tasks(torch.device("cpu"), torch.float32, heads=2, head_dim=8, shrink=12
 
 
 @pytest.fixture(autouse=True)
-def _one_call_each(monkeypatch, request):
+def _one_call_each(monkeypatch):
     monkeypatch.setattr(rounds, "BUDGET_MS", 0)
-    if not request.node.get_closest_marker("hopper"):
-        flex = Mock(side_effect=Unsupported("it takes long to compile"))
-        monkeypatch.setattr("flashlab.bench.tasks._flex", lambda *args: flex)
 
 
 @pytest.mark.parametrize("name", [name for name in SMALL.all() if name != "ladder"])  # see its own

@@ -11,6 +11,7 @@ from flashlab.kernels import runtime
 from flashlab.kernels.compile import compile_for
 from flashlab.kernels.hopper import plans
 from flashlab.options import Options, Saved
+from tests.attention.random_calls import KINDS, random_call
 from tests.course.helpers import define
 
 FORWARD = {
@@ -20,7 +21,7 @@ FORWARD = {
 } | {
     f"{head_dim}-float16-{heads}": (head_dim, plan, torch.float16)
     for head_dim, heads in ((64, 1), (64, 1000), (128, 1))
-    for plan in [plans.choose(head_dim, torch.float16, heads, 4096, False, 132)]
+    for plan in [plans.choose(head_dim, torch.float16, heads, 4096, Options(), 132)]
 }
 SLOW = [pytest.mark.slow]
 MARKS = {"128-taking turns": []}
@@ -39,6 +40,12 @@ def backward(head_dim, dtype, with_dlse):
     q, lse = torch.zeros(1, 2, 300, head_dim, dtype=dtype), torch.zeros(1, 2, 300)
     k = q[:, :1]
     passes.backward(q, k, k, Saved(q, lse, None), q, lse if with_dlse else None, Options(right=0))
+
+
+def both_passes(kind):
+    from flashlab.kernels.hopper import passes
+
+    random_call(kind, 0, 200, 1).run(passes.forward, passes.backward)
 
 
 def holds(kernel):
@@ -78,11 +85,27 @@ def test_the_backward_kernels_compile(head_dim, dtype, with_dlse):
     holds(kernel)
 
 
+@pytest.mark.ci
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=[] if k in ("192/128", "200/256 mask") else SLOW) for k in KINDS]
+)
+@pytest.mark.back_end
+def test_every_variant_compiles(kind):
+    kernels = {kernel.name: kernel for kernel in compile_for(90, both_passes, kind)}
+    holds(kernels["forward_kernel"])
+    holds(kernels["backward_kernel"])
+
+
+def band(causal):
+    return Options(right=0 if causal else None)
+
+
 @pytest.mark.parametrize("shape", ladder.SHAPES, ids=str)
 def test_the_ladder_ends_at_the_plan_in_use(shape):
     batch, heads, length, head_dim, causal = dataclasses.astuple(shape)
     top = list(plans.rungs(head_dim, causal).values())[-1]
-    assert top == plans.choose(head_dim, torch.bfloat16, batch * heads, length, causal, 132)
+    assert top == plans.choose(head_dim, torch.bfloat16, batch * heads, length, band(causal), 132)
 
 
 @pytest.mark.parametrize(
@@ -95,12 +118,12 @@ def test_the_ladder_ends_at_the_plan_in_use(shape):
     ],
 )
 def test_the_rung_in_use_at_length_1024(head_dim, causal, rung):
-    in_use = plans.choose(head_dim, torch.bfloat16, 128, 1024, causal, 132)
+    in_use = plans.choose(head_dim, torch.bfloat16, 128, 1024, band(causal), 132)
     assert in_use == plans.rungs(head_dim, causal)[rung]
 
 
 def test_float16_always_keeps_a_running_maximum():
-    cases = itertools.product((64, 128), (1, 1000), (1, 4096), (False, True))
+    cases = itertools.product((64, 128), (1, 1000), (1, 4096), (band(False), band(True)))
     assert not any(plans.choose(w, torch.float16, h, n, c, 132).fixed_max for w, h, n, c in cases)
 
 
@@ -109,7 +132,7 @@ def test_float16_always_keeps_a_running_maximum():
     [(1, 1, True, 1), (8, 500, True, 1), (4, 128, False, 1), (4, 128, True, 2), (6, 30, False, 6)],
 )
 def test_grouped_heads_are_split_only_to_fill_the_gpu(group, tiles, causal, copies):
-    assert plans.copies(group, tiles, causal, 132) == copies
+    assert plans.copies(group, tiles, band(causal), 132) == copies
 
 
 OWN_KERNEL = """

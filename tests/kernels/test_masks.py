@@ -8,7 +8,8 @@ import torch
 
 import flashlab
 from flashlab.options import Options
-from tests.attention.harness import DEVICE, TRITON, qkv, verify
+from tests.attention.harness import TRITON, qkv, verify
+from tests.attention.random_calls import patchwork
 
 pytestmark = pytest.mark.triton
 
@@ -21,20 +22,11 @@ def masks(monkeypatch):
     return masks
 
 
-def patchwork(shape, seed):
-    """Large patches that are all True, all False or mixed."""
-    generator = torch.Generator().manual_seed(seed)
-    *lead, n_q, n_k = shape
-    share = torch.randint(3, (*lead, -(-n_q // 70), -(-n_k // 90)), generator=generator) / 2
-    share = share.repeat_interleave(70, -2).repeat_interleave(90, -1)[..., :n_q, :n_k]
-    return (torch.rand(shape, generator=generator) < share).to(DEVICE)
-
-
 @pytest.mark.parametrize("seed", range(12))
 def test_a_list_has_each_tile_with_a_score_and_calls_only_full_ones_whole(masks, seed):
     draw = random.Random(seed)
     n_q, n_k, turned = draw.randint(1, 200), draw.randint(1, 200), draw.random() < 0.5
-    mask = patchwork([draw.choice([1, n, n]) for n in (2, 2, n_q, n_k)], seed)
+    mask = patchwork([draw.choice([1, n, n]) for n in (2, 2, n_q, n_k)], 2 * seed + 1)
     options = Options(mask, left=draw.choice([None, 50]), right=draw.choice([None, 0, 40]))
     place = torch.arange(n_k) - torch.arange(n_q)[:, None] - (n_k - n_q)
     seen = mask.cpu() & (place >= -(options.left or n_k))
@@ -64,7 +56,7 @@ def test_a_list_has_each_tile_with_a_score_and_calls_only_full_ones_whole(masks,
 )
 def test_kernels_that_follow_lists_are_right(masks, shape, options):
     q, k, v = qkv(200, 300, lead=(2, 2), lead_k=(2, 1))
-    verify(TRITON, q, k, v, mask=patchwork(shape, 0), **options)
+    verify(TRITON, q, k, v, mask=patchwork(shape, 1), **options)
 
 
 def attend_by_lists(q, mask):
