@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from flashlab.errors import NoCompiler, TritonMissing
-from flashlab.kernels import runtime
+from flashlab.kernels import replay, runtime
 from tests.notebook_files import QUICK, needs_triton
 
 
@@ -43,6 +43,7 @@ def pytest_runtest_call():
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown():
     """The test processes share one GPU, so none may keep what its largest test needed."""
+    replay.forget()  # nor launches that it chose with something patched
     torch.cuda.empty_cache()
 
 

@@ -119,6 +119,8 @@ def check_block(name: str, value: object) -> None:
 
 def number(name: str, value: float, wanted: str = "a number") -> float:
     """`value` as a finite float."""
+    if type(value) is float and -math.inf < value < math.inf:
+        return value
     if isinstance(value, torch.SymFloat):  # what a compiler makes of a size's power
         return float(value)
     if isinstance(value, np.ndarray) and not value.ndim:  # and of a numpy number

@@ -283,6 +283,16 @@ def test_triton_runs_compiled_code_with_the_arguments_that_launch_gives_it():
 
 
 @pytest.mark.triton
+@pytest.mark.back_end
+def test_triton_encodes_descriptors_and_then_makes_the_one_call_that_replay_keeps():
+    from triton.backends.nvidia import driver
+
+    assert inspect.getsource(driver.CudaLauncher.__call__).count("self.launch(") == 1
+    wrapped = driver.wrap_handle_tensordesc(print, {0: "tensordesc<fp16[16, 16]>"}, None)
+    assert inspect.getclosurevars(wrapped).nonlocals["launcher"] is print
+
+
+@pytest.mark.triton
 def test_tritons_launch_hook_is_empty_until_a_profiler_listens():
     from triton import knobs
 

@@ -23,6 +23,7 @@ from torch import Tensor
 from flashlab.attention import backends, cropped, documents, sinks
 from flashlab.errors import SECOND_DERIVATIVE
 from flashlab.inputs import statistics_dtype
+from flashlab.kernels import replay
 from flashlab.options import SCHEMA, TENSORS, Options, Saved
 from flashlab.torch_private import dispatch_modes, is_batched_gradient, is_zero_tensor, transforming
 
@@ -80,6 +81,10 @@ def passes(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
 
 def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Saved:
     """The forward pass itself, for a caller that needs no graph."""
+    return replay.run(_forward, q, k, v, options) if q.is_cuda else _forward(q, k, v, options)
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Saved:
     return passes(q, k, v, options).forward(q, k, v, options)
 
 

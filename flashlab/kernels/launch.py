@@ -3,6 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from triton import knobs
 from triton.runtime import driver
 
-from flashlab.kernels import runtime
+from flashlab.kernels import replay, runtime
 
 _compiled: dict[Hashable, Any] = {}
 _readers: dict[Hashable, Callable[[Sequence[Any]], Hashable]] = {}
@@ -32,7 +33,7 @@ def launch(
     Triton spells out the type of every argument of every launch to find the code that it compiled
     for them, which is a quarter of a small call's time. `cache_key` finds that code sooner.
     """
-    device, key = like.get_device(), None
+    device, key, compiled, stream = like.get_device(), None, None, None
     if device >= 0:
         current = torch.cuda.current_device()
         if device != current:
@@ -46,12 +47,23 @@ def launch(
         if (compiled := _compiled.get(key)) is not None and not _observed():
             stream = driver.active.get_current_stream(device)
             code = compiled.function, compiled.packed_metadata
-            return compiled.run(programs, 1, 1, stream, *code, None, None, None, *args)
-    compiled = kernel[(programs,)](
-        *args, num_warps=tiles.num_warps, num_stages=tiles.num_stages, **options
-    )
-    if key is not None:
-        _compiled[key] = compiled  # None from the interpreter
+            compiled.run(programs, 1, 1, stream, *code, None, None, None, *args)
+    if stream is None:
+        compiled = kernel[(programs,)](
+            *args, num_warps=tiles.num_warps, num_stages=tiles.num_stages, **options
+        )
+        if key is not None:
+            _compiled[key] = compiled  # None from the interpreter
+    if (launches := replay.this_thread.launches) is not None:
+        compiled = None if key is None or _observed() else compiled
+        launches.append(replay.Launch(compiled, programs, args, partial(_stream, device)))
+    return None
+
+
+def _stream(device: int) -> int | None:
+    """The current one, if compiled code can be run on it directly."""
+    if device == torch.cuda.current_device() and hasattr(_this_thread, "has_context"):
+        return None if _observed() else driver.active.get_current_stream(device)
     return None
 
 

@@ -17,6 +17,7 @@ from flashlab.kernels.hopper.preprocess import SHARE, preprocess_kernel
 from flashlab.kernels.hopper.work import share_out
 from flashlab.kernels.launch import Tiles, launch
 from flashlab.kernels.portable import memory
+from flashlab.kernels.replay import fresh
 from flashlab.kernels.variants import packed, scores
 from flashlab.options import Gradients, Options, Saved
 
@@ -53,8 +54,8 @@ def forward(
     scale, count = options.scale, packed.count(options)
     if scale < 1e-40:  # the largest product has to be the largest score, and -inf * 0 is NaN
         q, scale = (-q, -scale) if scale < -1e-40 else (q * 0, 1.0)
-    o = memory.writable(q, d_v, options)
-    lse = q.new_empty((batch, heads, n_q), dtype=torch.float32)
+    o = fresh(memory.writable(q, d_v, options))
+    lse = fresh(q.new_empty((batch, heads, n_q), dtype=torch.float32))
     work = share_out(q, heads, n_k, options, plan, sms)
     panel = d if d <= 128 else 64
     launch(

@@ -13,6 +13,7 @@ from flashlab.kernels import runtime
 from flashlab.kernels.launch import Tiles, launch
 from flashlab.kernels.portable import memory, table
 from flashlab.kernels.portable.softmax import softmax_step
+from flashlab.kernels.replay import fresh
 from flashlab.kernels.variants import scores, sinks
 from flashlab.kernels.variants.band import Band, sides
 from flashlab.kernels.variants.scores import LOG2_E, mask_mod, score_mod
@@ -152,11 +153,11 @@ def decode(
     if not splits:
         seen = capacity if left is None else min(capacity, left + n_q)
         splits = how_many_splits(programs, seen, runtime.target(q.device).sms, paged)
-    o = part_o = q.new_empty((batch, heads, n_q, d_v))
-    lse = part_lse = q.new_empty((batch, heads, n_q), dtype=torch.float32)
+    o = part_o = fresh(q.new_empty((batch, heads, n_q, d_v)))
+    lse = part_lse = fresh(q.new_empty((batch, heads, n_q), dtype=torch.float32))
     if splits > 1:
-        part_o = lse.new_empty((batch, heads, n_q, splits, d_v))
-        part_lse = lse.new_empty((batch, heads, n_q, splits))
+        part_o = fresh(lse.new_empty((batch, heads, n_q, splits, d_v)))
+        part_lse = fresh(lse.new_empty((batch, heads, n_q, splits)))
     launch(
         split_kernel, programs * splits, q, tiles,
         q, k, v, part_o, part_lse, *cache, q.stride(), k.stride(), v.stride(),

@@ -9,6 +9,7 @@ from flashlab.kernels.launch import launch
 from flashlab.kernels.portable import decode, memory, table, tile
 from flashlab.kernels.portable.loops import loop, position
 from flashlab.kernels.portable.softmax import softmax_step
+from flashlab.kernels.replay import fresh
 from flashlab.kernels.variants import masks, packed, scores, sinks
 from flashlab.kernels.variants.band import Band, key_tiles, sides
 from flashlab.kernels.variants.scores import LOG2_E, keep, mask_mod, score_mod
@@ -77,8 +78,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Saved:
     tiles = table.choose(q, v, scores.in_the_loop(options)).forward
     block_q, block_k = tiles.block_q, tiles.block_k
     n_tiles = packed.slots(n_q, count, block_q)
-    o = memory.writable(q, d_v, options)
-    lse = q.new_empty((batch, heads, n_q), dtype=torch.float32)
+    o = fresh(memory.writable(q, d_v, options))
+    lse = fresh(q.new_empty((batch, heads, n_q), dtype=torch.float32))
     residual = torch.empty_like(lse) if options.additive else None
     constants = memory.padded_dim(d_v), scores.scaled_early(options), table.precision(q, v)
     launch(

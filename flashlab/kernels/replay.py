@@ -1,0 +1,169 @@
+"""Repeat a forward pass's launches on new tensors, without working them out again.
+
+Nearly all of a small call's time goes on choosing a backend and tiles and on describing tensors.
+None of that depends on what the tensors hold, and each layer of a model asks for the same.
+"""
+
+import copy
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from types import CellType, FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flashlab.options import TENSORS, Options, Saved
+
+KINDS, PLACES = 256, 16  # the most kinds of call that are kept, and sets of addresses for each
+_NO_TENSORS = (type(None),) * TENSORS
+
+Forward = Callable[[Tensor, Tensor, Tensor, Options], Saved]
+
+
+class Launch(NamedTuple):
+    compiled: Any  # None if the kernel was not simply run on a GPU
+    programs: int
+    args: Sequence[Any]
+    stream: Callable[[], int | None]  # None where a launch cannot skip Triton just now
+
+
+class _Thread(threading.local):
+    tensors: list[Tensor] | None = None  # q, k, v and those that are `fresh`, while recording
+    launches: list[Launch] | None = None
+    last_call: Callable[[], None]
+
+
+this_thread = _Thread()
+_recordings: dict[Hashable, "_Recording"] = {}
+
+
+def fresh(x: Tensor) -> Tensor:
+    """Say that `x` is newly allocated, and that only `launch` will write it.
+
+    A pass that launches with any other tensor but q, k and v, or returns one, is not replayed.
+    """
+    if this_thread.tensors is not None:
+        this_thread.tensors.append(x)
+    return x
+
+
+def run(forward: Forward, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Saved:
+    """`forward(q, k, v, options)`, for tensors of one dtype on one GPU."""
+    if tuple(map(type, options[:TENSORS])) != _NO_TENSORS:
+        return forward(q, k, v, options)
+    at, dtype = [q.data_ptr(), k.data_ptr(), v.data_ptr()], q.dtype
+    kind = (
+        options, dtype, q.get_device(), q.shape, k.shape, v.shape,
+        q.stride(), k.stride(), v.stride(), at[0] % 16, at[1] % 16, at[2] % 16,
+        q.is_neg(), k.is_neg(), v.is_neg(),
+        dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision,
+    )  # fmt: skip
+    if (recording := _recordings.get(kind)) is not None:
+        return recording.play(at) or forward(q, k, v, options)
+    tensors, launches = this_thread.tensors, this_thread.launches = [q, k, v], list[Launch]()
+    try:
+        saved = forward(q, k, v, options)
+    finally:
+        this_thread.tensors = this_thread.launches = None
+    slots = {id(x): slot for slot, x in enumerate(tensors)}
+    used = [*saved[:2], *(x for each in launches for x in _tensors(each.args))]
+    known = len(slots) == len(tensors) and all(id(x) in slots for x in used)  # and each only once
+    if known and launches and all(each.compiled for each in launches):
+        _keep(_recordings, kind, _Recording(tensors, slots, launches, saved), KINDS)
+    return saved
+
+
+def forget() -> None:
+    _recordings.clear()
+
+
+def _tensors(args: Sequence[Any]) -> Iterator[Tensor | None]:
+    """Those among a launch's arguments, with None for one inside a tuple."""
+    for x in args:
+        if isinstance(x, tuple):
+            yield from (None for _ in _tensors(x))
+        elif isinstance(x, Tensor) or hasattr(x, "block_shape"):  # or a descriptor
+            yield x if isinstance(x, Tensor) else x.base
+
+
+def _keep(cache: dict[Any, Any], key: Hashable, value: Any, most: int) -> None:
+    if len(cache) >= most:
+        cache.clear()
+    cache[key] = value
+
+
+class _Recording:
+    """It holds no tensor. A slot is a place among q, k, v and the fresh tensors."""
+
+    def __init__(
+        self, tensors: list[Tensor], slots: dict[int, int], launches: list[Launch], saved: Saved
+    ) -> None:
+        self.fresh = [
+            partial(torch.empty_strided, tuple(x.shape), x.stride(), dtype=x.dtype, device=x.device)
+            for x in tensors[3:]
+        ]
+        self.o, self.lse = (slots[id(x)] - 3 for x in saved[:2])
+        self.kernels = [_Kernel(each, slots) for each in launches]
+        self.stream = launches[0].stream
+        self.calls: dict[Hashable, list[Callable[[], None]]] = {}
+
+    def play(self, at: list[int]) -> Saved | None:
+        if (stream := self.stream()) is None:
+            return None
+        made = [allocate() for allocate in self.fresh]
+        where = *at, *map(Tensor.data_ptr, made), stream
+        # torch's allocator hands out the same addresses again and again.
+        if (calls := self.calls.get(where)) is None:
+            calls = [kernel.bound(where, stream) for kernel in self.kernels]
+            _keep(self.calls, where, calls, PLACES)
+        for call in calls:
+            call()
+        return Saved(made[self.o], made[self.lse], None)
+
+
+class _Address(int):
+    """Stands for a descriptor's tensor."""
+
+    data_ptr = int.__int__
+
+
+class _Kernel:
+    """One launch, with gaps where its tensors go."""
+
+    def __init__(self, launch: Launch, slots: dict[int, int]) -> None:
+        self.compiled, self.programs, self.args = launch.compiled, launch.programs, [*launch.args]
+        self.gaps = []
+        for i, x in enumerate(launch.args):
+            if isinstance(x, Tensor) or hasattr(x, "block_shape"):
+                self.gaps.append((i, slots[id(x if isinstance(x, Tensor) else x.base)]))
+                self.args[i] = None if isinstance(x, Tensor) else _moved(x, 0)
+        self.encode = copy.copy(self.compiled.run)
+        self.encode.launch = held_back(self.encode.launch)
+
+    def bound(self, where: Sequence[int], stream: int) -> Callable[[], None]:
+        """The call into Triton's C that makes this launch, with its descriptors encoded."""
+        args, code = self.args.copy(), (self.compiled.function, self.compiled.packed_metadata)
+        for i, slot in self.gaps:
+            args[i] = where[slot] if args[i] is None else _moved(args[i], where[slot])
+        self.encode(self.programs, 1, 1, stream, *code, None, None, None, *args)
+        return this_thread.last_call
+
+
+def _moved(descriptor: Any, address: int) -> Any:
+    moved = object.__new__(type(descriptor))
+    moved.__dict__ = vars(descriptor) | {"base": _Address(address)}
+    return moved
+
+
+def held_back(launch: Any) -> Callable[..., None]:
+    """Triton's `launch`, except that its innermost call is left in `last_call` and not made.
+
+    With descriptors, it is a Python function that encodes them and then calls `launcher`.
+    """
+    if isinstance(launch, FunctionType) and "launcher" in (names := launch.__code__.co_freevars):
+        cells = dict(zip(names, launch.__closure__ or (), strict=True))
+        cells["launcher"] = CellType(held_back(cells["launcher"].cell_contents))
+        return FunctionType(launch.__code__, launch.__globals__, closure=tuple(cells.values()))
+    return lambda *args: setattr(this_thread, "last_call", partial(launch, *args))

@@ -1,0 +1,159 @@
+"""A forward pass that is replayed must give what it would have given if worked out again."""
+
+import ctypes
+import gc
+import threading
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import flashlab
+from flashlab.kernels import replay
+from flashlab.options import Options, Saved
+
+
+class Descriptor:
+    def __init__(self, base):
+        self.base, self.block_shape = base, [1]
+
+
+def add(programs, q, k, v, o, lse, scale):
+    """A kernel, over addresses."""
+    q, k, v, o, lse = ((ctypes.c_float * programs).from_address(x) for x in (q, k, v, o, lse))
+    for i in range(programs):
+        o[i], lse[i] = q[i] + scale * k[i], v[i] - q[i]
+
+
+class Launcher:
+    """Shaped as Triton's is."""
+
+    def __init__(self, launcher=add):
+        def encode(programs, q, k, v, o, lse, scale):
+            self.encoded.append(q)
+            launcher(programs, q, k.base.data_ptr(), v, o.base.data_ptr(), lse, scale)
+
+        self.launch, self.encoded = encode, []
+
+    def __call__(self, programs, *args):
+        self.launch(programs, *args[8:])
+
+
+class Pass:
+    def __init__(self, before=lambda q: q, after=lambda o: o):
+        self.before, self.after, self.runs, self.stream = before, after, 0, 0
+        self.compiled = SimpleNamespace(run=Launcher(), function=0, packed_metadata=0)
+
+    def forward(self, q, k, v, options):
+        self.runs += 1
+        q, (o, lse) = self.before(q), (replay.fresh(torch.empty(q.shape)) for _ in range(2))
+        add(len(q), *(x.data_ptr() for x in (q, k, v, o, lse)), options.scale)
+        if (launches := replay.this_thread.launches) is not None:
+            args = q, Descriptor(k), v, Descriptor(o), lse, options.scale
+            launches.append(replay.Launch(self.compiled, len(q), args, lambda: self.stream))
+        return Saved(self.after(o), lse, None)
+
+    def __call__(self, q, k, v, **options):
+        return replay.run(self.forward, q, k, v, Options(**options))
+
+
+def qkv(n=4):
+    return [torch.randn(n) for _ in range(3)]
+
+
+def test_only_a_new_kind_of_call_is_worked_out():
+    attend, kept = Pass(), []
+    for n, scale in [(4, 1.0), (4, 1.0), (4, 2.0), (8, 1.0), (4, 2.0), (8, 1.0)]:
+        q, k, v = qkv(n)
+        kept.append((attend(q, k, v, scale=scale), q + scale * k, v - q))
+    assert attend.runs == 3
+    for saved, o, lse in kept:  # and no later call wrote over a result
+        torch.testing.assert_close(saved[:2], (o, lse))
+
+
+def test_addresses_that_come_again_are_not_encoded_again(monkeypatch):
+    attend, (q, k, v), results = Pass(), qkv(), iter([*qkv()[:2]] * 2)
+    monkeypatch.setattr(torch, "empty_strided", lambda *args, **options: next(results))
+    for _ in range(3):
+        q += 1
+        torch.testing.assert_close(attend(q, k, v).o, q + k)
+    assert len(attend.compiled.run.encoded) == 1
+
+
+@pytest.mark.parametrize("where", ["before", "after"])
+def test_a_pass_that_does_more_than_launch_is_not_replayed(where):
+    attend = Pass(**{where: torch.neg})
+    for _ in range(2):
+        q, k, v = qkv()
+        torch.testing.assert_close(attend(q, k, v).o, k - q if where == "before" else -q - k)
+
+
+def test_one_tensor_given_twice_is_not_taken_for_both_later():
+    attend, (q, k, v) = Pass(), qkv()
+    attend(q, q, v)
+    torch.testing.assert_close(attend(q, k, v).o, q + k)
+
+
+def test_an_observer_an_option_that_is_a_tensor_or_a_negated_view_has_the_pass_run():
+    attend, (q, k, v) = Pass(), qkv()
+    attend(q, k, v)
+    attend(q, k, v, mask=q)
+    attend(q, k, v, mask=q)
+    attend(torch._neg_view(q), k, v)
+    attend.stream = None
+    attend(q, k, v)
+    assert attend.runs == 5
+
+
+def test_no_tensor_is_kept_alive_and_few_recordings_are():
+    attend, inputs = Pass(), qkv()
+    alive = [weakref.ref(x) for _ in range(2) for x in (*inputs, *attend(*inputs)[:2])]
+    del inputs
+    gc.collect()
+    assert [x for x in alive if x() is not None] == []
+    for n in range(1, replay.KINDS + 9):
+        attend(*qkv(n))
+    assert len(replay._recordings) <= replay.KINDS
+
+
+def both_ways(q, k, v, **options):
+    """A call's results after another of its kind, and with none before it."""
+    flashlab.flash_attention(*map(torch.randn_like, (q, k, v)), **options)
+    again = flashlab.flash_attention(q, k, v, return_lse=True, **options)
+    replayed = bool(replay._recordings)
+    replay.forget()
+    return replayed, again, flashlab.flash_attention(q, k, v, return_lse=True, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "n_q, n_k, d, options, replays",
+    [
+        (128, 128, 64, {}, True),
+        (1, 4100, 128, {}, True),  # split, and merged
+        (700, 700, 128, {"causal": True}, True),
+        (700, 700, 128, {"causal": True, "scale": -0.1, "backend": "triton"}, True),
+        (100, 100, 63, {}, False),  # its rows are copied to align them
+    ],
+)
+def test_a_replay_on_a_gpu_gives_the_same_bits(n_q, n_k, d, options, replays):
+    q, k, v = (torch.randn(2, 4, n, d, device="cuda").bfloat16() for n in (n_q, n_k, n_k))
+    replayed, again, first = both_ways(q, k, v, **options)
+    assert replayed == replays
+    assert all(map(torch.equal, again, first))
+
+
+@pytest.mark.gpu
+def test_a_replay_follows_the_stream_the_thread_and_a_graph():
+    q, k, v = torch.randn(3, 1, 2, 128, 64, device="cuda").bfloat16()
+    found, graph = [flashlab.flash_attention(q, k, v) for _ in range(3)], torch.cuda.CUDAGraph()
+    thread = threading.Thread(target=lambda: found.append(flashlab.flash_attention(q, k, v)))
+    thread.start()
+    thread.join()
+    with torch.cuda.graph(graph):  # which sees only launches on its own stream
+        captured = flashlab.flash_attention(q, k, v)
+    v *= 2
+    graph.replay()
+    assert len(found) == 4
+    assert all(torch.equal(2 * o, captured) for o in found)
