@@ -64,14 +64,14 @@ def llama(device: torch.device, dtype: torch.dtype, shrink: int = 1) -> Iterator
         "generate": generate,
     }
     for case, run in runs.items():
-        faults = partial(_faults, on("sdpa", run))
+        faults = partial(_faults, on("sdpa", run), dtype)
         each = [Entry(who, partial(on, name, run), (), faults) for who, name in names.items()]
         yield Comparison(case, "forward", each)
 
 
-def _faults(expected: Tensor, do: Any, o: Tensor) -> list[str]:
+def _faults(expected: Tensor, dtype: torch.dtype, do: Any, o: Tensor) -> list[str]:
     """Two attentions that are right differ by the rounding of all that follows them."""
     off = ((o - expected).float().norm() / expected.float().norm()).item()
-    if off < 8 * max(torch.finfo(o.dtype).eps, 1e-5):
+    if off < 8 * max(torch.finfo(dtype).eps, 1e-5):
         return []
     return [f'the logits are {off:.1%} from those with "sdpa"']

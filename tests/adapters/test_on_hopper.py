@@ -44,4 +44,4 @@ def test_flash_attns_function_keeps_the_heads_inside(passes, deterministic):
     o = flash_attn_func(*inside, causal=True, deterministic=deterministic)
     assert o.is_contiguous()
     check(o.transpose(1, 2), q, k, v, causal=True)
-    assert passes == (["forward"] if deterministic else ["forward", "backward"])
+    assert passes == ["forward", "backward"]
