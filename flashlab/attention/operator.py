@@ -24,7 +24,7 @@ from flashlab.attention import backends, cropped, documents, sinks
 from flashlab.errors import SECOND_DERIVATIVE
 from flashlab.inputs import statistics_dtype
 from flashlab.kernels import replay
-from flashlab.options import SCHEMA, TENSORS, Options, Saved
+from flashlab.options import SCHEMA, TENSORS, Gradients, Options, Saved
 from flashlab.torch_private import dispatch_modes, is_batched_gradient, is_zero_tensor, transforming
 
 Results = tuple[Any, ...]  # tensors, with None for one that is not needed
@@ -81,7 +81,7 @@ def passes(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
 
 def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Saved:
     """The forward pass itself, for a caller that needs no graph."""
-    return replay.run(_forward, q, k, v, options) if q.is_cuda else _forward(q, k, v, options)
+    return replay.run(_forward, options, q, k, v) if q.is_cuda else _forward(q, k, v, options)
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Saved:
@@ -100,9 +100,18 @@ def eager_forward(*args: Any) -> Results:
     return o, lse, lse_residual if Options(*args[3:]).additive else None
 
 
+def _plain_backward(
+    q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor, do: Tensor, options: Options
+) -> Gradients:
+    saved = Saved(o, lse, None)
+    return passes(q, k, v, options).backward(q, k, v, saved, do, None, options, False)
+
+
 def _backward(*args: Any) -> Results:
     q, k, v, o, lse, lse_residual, do, dlse, with_dmask, *flat = args
     options = Options(*flat)
+    if q.is_cuda and dlse is None and options.mask is None:
+        return tuple(replay.run(_plain_backward, options, q, k, v, o, lse, do))
     # Without an additive mask, `lse_residual` may be a custom op's stand-in for None.
     saved = Saved(o, lse, lse_residual if options.additive else None)
     if dlse is not None:  # whatever was computed from an lse of -inf may send back NaN

@@ -1,4 +1,4 @@
-"""Repeat a forward pass's launches on new tensors, without working them out again.
+"""Repeat a pass's launches on new tensors, without working them out again.
 
 Nearly all of a small call's time goes on choosing a backend and tiles and on describing tensors.
 None of that depends on what the tensors hold, and each layer of a model asks for the same.
@@ -9,17 +9,17 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from types import CellType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from flashlab.options import TENSORS, Options, Saved
+from flashlab.options import TENSORS, Options
 
 KINDS, PLACES = 256, 16  # the most kinds of call that are kept, and sets of addresses for each
 _NO_TENSORS = (type(None),) * TENSORS
 
-Forward = Callable[[Tensor, Tensor, Tensor, Options], Saved]
+Results = TypeVar("Results", bound=tuple[Any, ...])
 
 
 class Launch(NamedTuple):
@@ -30,7 +30,7 @@ class Launch(NamedTuple):
 
 
 class _Thread(threading.local):
-    tensors: list[Tensor] | None = None  # q, k, v and those that are `fresh`, while recording
+    tensors: list[Tensor] | None = None  # those given and those that are `fresh`, while recording
     launches: list[Launch] | None = None
     last_call: Callable[[], None]
 
@@ -42,37 +42,36 @@ _recordings: dict[Hashable, "_Recording"] = {}
 def fresh(x: Tensor) -> Tensor:
     """Say that `x` is newly allocated, and that only `launch` will write it.
 
-    A pass that launches with any other tensor but q, k and v, or returns one, is not replayed.
+    A pass that launches or returns any tensor but these and those given is not replayed.
     """
     if this_thread.tensors is not None:
         this_thread.tensors.append(x)
     return x
 
 
-def run(forward: Forward, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Saved:
-    """`forward(q, k, v, options)`, for tensors of one dtype on one GPU."""
+def run(work: Callable[..., Results], options: Options, *given: Tensor) -> Results:
+    """`work(*given, options)`, which returns a named tuple of tensors. All are on one GPU."""
     if tuple(map(type, options[:TENSORS])) != _NO_TENSORS:
-        return forward(q, k, v, options)
-    at, dtype = [q.data_ptr(), k.data_ptr(), v.data_ptr()], q.dtype
+        return work(*given, options)
     kind = (
-        options, dtype, q.get_device(), q.shape, k.shape, v.shape,
-        q.stride(), k.stride(), v.stride(), at[0] % 16, at[1] % 16, at[2] % 16,
-        q.is_neg(), k.is_neg(), v.is_neg(),
-        dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision,
+        work, options, given[0].get_device(), torch.are_deterministic_algorithms_enabled(),
+        given[0].dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision,
+        *[(x.shape, x.stride(), x.dtype, x.data_ptr() % 16, x.is_neg()) for x in given],
     )  # fmt: skip
     if (recording := _recordings.get(kind)) is not None:
-        return recording.play(at) or forward(q, k, v, options)
-    tensors, launches = this_thread.tensors, this_thread.launches = [q, k, v], list[Launch]()
+        return recording.play(given) or work(*given, options)
+    tensors, launches = this_thread.tensors, this_thread.launches = [*given], list[Launch]()
     try:
-        saved = forward(q, k, v, options)
+        results = work(*given, options)
     finally:
         this_thread.tensors = this_thread.launches = None
     slots = {id(x): slot for slot, x in enumerate(tensors)}
-    used = [*saved[:2], *(x for each in launches for x in _tensors(each.args))]
+    used = [x for x in results if x is not None]
+    used += [x for each in launches for x in _tensors(each.args)]
     known = len(slots) == len(tensors) and all(id(x) in slots for x in used)  # and each only once
     if known and launches and all(each.compiled for each in launches):
-        _keep(_recordings, kind, _Recording(tensors, slots, launches, saved), KINDS)
-    return saved
+        _keep(_recordings, kind, _Recording(tensors[len(given) :], slots, launches, results), KINDS)
+    return results
 
 
 def forget() -> None:
@@ -95,32 +94,32 @@ def _keep(cache: dict[Any, Any], key: Hashable, value: Any, most: int) -> None:
 
 
 class _Recording:
-    """It holds no tensor. A slot is a place among q, k, v and the fresh tensors."""
+    """It holds no tensor. A slot is a place among the given tensors, and then the fresh ones."""
 
     def __init__(
-        self, tensors: list[Tensor], slots: dict[int, int], launches: list[Launch], saved: Saved
+        self, made: list[Tensor], slots: dict[int, int], launches: list[Launch], results: Any
     ) -> None:
         self.fresh = [
             partial(torch.empty_strided, tuple(x.shape), x.stride(), dtype=x.dtype, device=x.device)
-            for x in tensors[3:]
+            for x in made
         ]
-        self.o, self.lse = (slots[id(x)] - 3 for x in saved[:2])
+        self.results = results._make(None if x is None else slots[id(x)] for x in results)
         self.kernels = [_Kernel(each, slots) for each in launches]
         self.stream = launches[0].stream
         self.calls: dict[Hashable, list[Callable[[], None]]] = {}
 
-    def play(self, at: list[int]) -> Saved | None:
+    def play(self, given: Sequence[Tensor]) -> Any:
         if (stream := self.stream()) is None:
             return None
-        made = [allocate() for allocate in self.fresh]
-        where = *at, *map(Tensor.data_ptr, made), stream
+        tensors = [*given, *[allocate() for allocate in self.fresh]]
+        where = *map(Tensor.data_ptr, tensors), stream
         # torch's allocator hands out the same addresses again and again.
         if (calls := self.calls.get(where)) is None:
             calls = [kernel.bound(where, stream) for kernel in self.kernels]
             _keep(self.calls, where, calls, PLACES)
         for call in calls:
             call()
-        return Saved(made[self.o], made[self.lse], None)
+        return self.results._make([None if at is None else tensors[at] for at in self.results])
 
 
 class _Address(int):

@@ -1,4 +1,4 @@
-"""A forward pass that is replayed must give what it would have given if worked out again."""
+"""A pass that is replayed must give what it would have given if worked out again."""
 
 import ctypes
 import gc
@@ -55,7 +55,7 @@ class Pass:
         return Saved(self.after(o), lse, None)
 
     def __call__(self, q, k, v, **options):
-        return replay.run(self.forward, q, k, v, Options(**options))
+        return replay.run(self.forward, Options(**options), q, k, v)
 
 
 def qkv(n=4):
@@ -106,6 +106,17 @@ def test_an_observer_an_option_that_is_a_tensor_or_a_negated_view_has_the_pass_r
     assert attend.runs == 5
 
 
+def test_torchs_setting_for_determinism_makes_another_kind_of_call():
+    attend, inputs = Pass(), qkv()
+    attend(*inputs)
+    torch.use_deterministic_algorithms(True)
+    try:
+        attend(*inputs)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert attend.runs == 2
+
+
 def test_no_tensor_is_kept_alive_and_few_recordings_are():
     attend, inputs = Pass(), qkv()
     alive = [weakref.ref(x) for _ in range(2) for x in (*inputs, *attend(*inputs)[:2])]
@@ -117,31 +128,35 @@ def test_no_tensor_is_kept_alive_and_few_recordings_are():
     assert len(replay._recordings) <= replay.KINDS
 
 
-def both_ways(q, k, v, **options):
-    """A call's results after another of its kind, and with none before it."""
-    flashlab.flash_attention(*map(torch.randn_like, (q, k, v)), **options)
-    again = flashlab.flash_attention(q, k, v, return_lse=True, **options)
-    replayed = bool(replay._recordings)
-    replay.forget()
-    return replayed, again, flashlab.flash_attention(q, k, v, return_lse=True, **options)
+def both_passes(q, k, v, **options):
+    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+    o, lse = flashlab.flash_attention(*leaves, return_lse=True, **options)
+    dq, dk, dv = torch.autograd.grad(o, leaves, q.flip(0))
+    return {"o": o, "lse": lse, "dq": dq, "dk": dk, "dv": dv}
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "n_q, n_k, d, options, replays",
+    ("n_q", "n_k", "d", "options", "replayed"),
     [
-        (128, 128, 64, {}, True),
-        (1, 4100, 128, {}, True),  # split, and merged
-        (700, 700, 128, {"causal": True}, True),
-        (700, 700, 128, {"causal": True, "scale": -0.1, "backend": "triton"}, True),
-        (100, 100, 63, {}, False),  # its rows are copied to align them
+        (128, 128, 64, {}, 2),
+        (1, 4100, 128, {}, 2),  # split, and merged
+        (700, 700, 128, {"causal": True}, 2),
+        (700, 700, 128, {"causal": True, "deterministic": True}, 2),
+        (100, 100, 63, {}, 0),  # its rows are copied to align them
     ],
 )
-def test_a_replay_on_a_gpu_gives_the_same_bits(n_q, n_k, d, options, replays):
-    q, k, v = (torch.randn(2, 4, n, d, device="cuda").bfloat16() for n in (n_q, n_k, n_k))
-    replayed, again, first = both_ways(q, k, v, **options)
-    assert replayed == replays
-    assert all(map(torch.equal, again, first))
+def test_a_replay_on_a_gpu_gives_the_same_bits(n_q, n_k, d, options, replayed):
+    qkv = [torch.randn(2, 4, n, d, device="cuda").bfloat16() for n in (n_q, n_k, n_k)]
+    for _ in range(3):
+        both_passes(*map(torch.randn_like, qkv), **options)
+    again = both_passes(*qkv, **options)
+    assert len(replay._recordings) == replayed
+    replay.forget()
+    first = both_passes(*qkv, **options)
+    if not options.get("deterministic"):
+        torch.testing.assert_close(again.pop("dq"), first.pop("dq"))
+    assert [name for name in first if not torch.equal(again[name], first[name])] == []
 
 
 @pytest.mark.gpu

@@ -92,9 +92,9 @@ def backward(
     work = share_out(q, owners, n_k, options, plan, sms)
     first_section = (work.sizes.abreast - work.sizes.spare) * group // copies * slots
 
-    stats, largest = saved.lse.new_empty(blocks * 3 * block_q), saved.lse.new_empty(blocks)
-    dq_sums = saved.lse.new_empty(blocks * plan.shares * SHARE.value)
-    flags = q.new_empty(2 * blocks, dtype=torch.int32)
+    each = 3 * block_q, 1, plan.shares * SHARE.value
+    stats, largest, dq_sums = (fresh(saved.lse.new_empty(blocks * n)) for n in each)
+    flags = fresh(q.new_empty(2 * blocks, dtype=torch.int32))
     dsinks = None if options.sinks is None else saved.lse.new_empty(saved.lse.shape)
     extras = _extras(options)
     tiling = options.starts_q, count, heads, slots, n_q, block_q, plan.shares
@@ -106,7 +106,7 @@ def backward(
         0 if plan.ordered else first_section, *tiling,
     )  # fmt: skip
     like = k if copies == 1 else k.new_empty(()).expand(batch, owners, n_k, 1)
-    dk, dv = memory.writable(like, d_q, options), memory.writable(like, d_v, options)
+    dk, dv = (fresh(memory.writable(like, d, options)) for d in (d_q, d_v))
     panel, (rows, columns) = plan.d // plan.panels, sums.SHARE.value
     launch(
         backward_kernel, work.programs, q, shape,
@@ -118,7 +118,7 @@ def backward(
         _extras(options._replace(sinks=None)), options.scale,
         group // copies, copies, slots, blocks, plan, *work.arguments, maxnreg=_registers(2),
     )  # fmt: skip
-    dq = memory.writable(q, d_q, options)
+    dq = fresh(memory.writable(q, d_q, options))
     launch(
         postprocess_kernel, blocks, q, shape,
         dq_sums, flags if plan.ordered else None, memory.describe(dq, 64, count, 64),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from flashlab.kernels.hopper import order, schedule
 from flashlab.kernels.hopper.plans import BackwardPlan, ForwardPlan
+from flashlab.kernels.replay import fresh
 from flashlab.kernels.variants import masks, packed
 from flashlab.kernels.variants.band import Band, sides
 from flashlab.options import Options
@@ -42,7 +43,7 @@ def share_out(
         if turned and options.deterministic:  # tiles that take turns must begin far apart
             section = 2 * sms
         sizes = schedule.drawn(batch * heads, tiles, section)
-        drawn = q.new_empty(1 + sizes.tickets, dtype=torch.int32)
+        drawn = fresh(q.new_empty(1 + sizes.tickets, dtype=torch.int32))
         if irregular:
             ranked = order.rank(drawn, starts, lists, tiles, band, rows)
     else:

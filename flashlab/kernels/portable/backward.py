@@ -11,6 +11,7 @@ from torch import Tensor
 from flashlab.kernels.launch import launch
 from flashlab.kernels.portable import memory, table, tile
 from flashlab.kernels.portable.loops import loop, position
+from flashlab.kernels.replay import fresh
 from flashlab.kernels.variants import masks, packed, scores, sinks
 from flashlab.kernels.variants.band import Band, key_tiles, query_tiles, sides
 from flashlab.kernels.variants.scores import LOG2_E, keep, mask_mod, score_mod
@@ -229,7 +230,7 @@ def backward(
     _, for_dq, for_dkdv = table.choose(q, v, scores.in_the_loop(options))
     step = max(for_dq.block_q, for_dkdv.block_q)
     n_padded = packed.slots(n_q, count, step) * step
-    base, delta = (saved.lse.new_empty((batch, heads, n_padded)) for _ in range(2))
+    base, delta = (fresh(saved.lse.new_empty((batch, heads, n_padded))) for _ in range(2))
     residual = torch.empty_like(base) if options.additive else None
     given = saved.lse, saved.lse_residual, dlse
     shared = base, residual, delta, options.starts_q, options.starts_k, extras, options.scale
@@ -240,7 +241,7 @@ def backward(
         return [memory.describe(x, rows, count) for x in tensors]
 
     dsinks = None if options.sinks is None else base.new_empty(saved.lse.shape)
-    dq, (rows, cols, _, _) = memory.writable(q, d, options), for_dq
+    dq, (rows, cols, _, _) = fresh(memory.writable(q, d, options)), for_dq
     launch(
         dq_kernel, batch * heads * n_padded // rows, q, for_dq,
         *described(rows, q), *described(cols, k, v), *described(rows, o, do, dq),
@@ -248,7 +249,7 @@ def backward(
         masks.where_it_pays(options, n_q, n_k, rows, cols), *shared, *sizes,
         count, n_padded // rows, step, rows, cols, early, precision,
     )  # fmt: skip
-    dk, dv = memory.writable(k, d, options), memory.writable(v, d_v, options)
+    dk, dv = fresh(memory.writable(k, d, options)), fresh(memory.writable(v, d_v, options))
     rows, cols, _, _ = for_dkdv
     n_tiles = packed.slots(n_k, count, cols)
     inputs = *described(rows, q), *described(cols, k, v), *described(rows, do)
