@@ -4,9 +4,20 @@ import statistics
 
 import pytest
 
-from flashlab.bench import off_grid
+from flashlab.bench import off_grid, suite
 from flashlab.measure import frontier, results
-from flashlab.measure.results import CUDNN, DIRECTIONS, FA2, FLASHLAB, LESSON, NAIVE, PORTABLE
+from flashlab.measure.results import (
+    CUDNN,
+    DIRECTIONS,
+    FA2,
+    FA4,
+    FLASHLAB,
+    FLEX,
+    LESSON,
+    NAIVE,
+    PORTABLE,
+    SDPA,
+)
 from tests.notebook_files import ROOT
 
 RUN = results.recorded("h200")
@@ -21,28 +32,56 @@ def against_cudnn(task, case):
     return timings[CUDNN].ms / timings[FLASHLAB].ms
 
 
+def race(case, direction, task=None):
+    peer, speedup = RUN.against_best(direction, task)[case]
+    return f"{speedup:.2f} | " + {FA4: "FA-4", CUDNN: "cuDNN", FLEX: "Flex"}[peer]
+
+
 def test_the_headline():
-    cudnn, fa2 = ([RUN.speedup(FLASHLAB, peer, d) for d in DIRECTIONS] for peer in (CUDNN, FA2))
-    assert "{:.2f} times the speed of cuDNN forward, and {:.2f} times".format(*cudnn) in README
-    assert "{:.2f} and {:.2f} times the FlashAttention-2".format(*fa2) in README
+    every = []
+    for task in None, "suite":
+        each = [[x.speedup for x in RUN.against_best(d, task).values()] for d in DIRECTIONS]
+        means = list(map(statistics.geometric_mean, each))
+        assert "| {:.2f} | {:.2f} |".format(*means) in README
+        assert "| {:.2f} | | | {:.2f} | |".format(*means) in PAGE
+        every += [*each[0], *each[1]]
+    assert f"The worst of those is {min(every):.2f}" in README
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("name", [FLASHLAB, PORTABLE, LESSON])
 def test_the_means(name, direction):
-    cells = (f"{RUN.speedup(name, peer, direction):.2f}" for peer in (NAIVE, FA2, CUDNN))
+    cells = (f"{RUN.speedup(name, peer, direction):.2f}" for peer in (NAIVE, FA2, FLEX, CUDNN, FA4))
     assert f"{direction} | {' | '.join(cells)} |" in PAGE
 
 
 def test_every_shape():
-    threaded = {shape: against_cudnn("threaded", str(shape)) for shape in RUN.shapes}
     for shape in RUN.shapes:
         row = f"| {shape.head_dim}{', causal' * shape.causal} | {shape.length:,} |"
         for direction in DIRECTIONS:
-            ours, theirs = (RUN.of(name, direction)[shape].tflops for name in (FLASHLAB, CUDNN))
-            row += f" {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} |"
-        assert f"{row} {threaded[shape]:.2f} |" in PAGE
-    assert f"geometric mean is {statistics.geometric_mean(threaded.values()):.2f}" in PAGE
+            row += f" {RUN.of(FLASHLAB, direction)[shape].tflops:.0f} |"
+            row += f" {race(str(shape), direction)} |"
+        assert row in PAGE
+    short = [against_cudnn("threaded", str(shape)) for shape in RUN.shapes if shape.length == 1024]
+    assert f"run at {min(short):.2f} to {max(short):.2f} of cuDNN's" in PAGE
+
+
+@pytest.mark.parametrize("case", suite.CASES)
+def test_the_models_attention(case):
+    row = f"| {case} |"
+    for direction in DIRECTIONS:
+        ms = RUN.task("suite")[f"{case}, {direction}"][FLASHLAB].ms
+        row += f" {ms:.2f} | {race(case, direction, 'suite')} |"
+    assert row in PAGE
+
+
+def test_the_whole_model_and_the_host():
+    for case, timings in RUN.task("llama").items():
+        ours, theirs = timings[FLASHLAB].ms, timings[SDPA].ms
+        assert f"| {case} | {ours:.0f} | {theirs:.0f} | {theirs / ours:.2f} |" in PAGE
+    assert f"`generate` runs at {theirs / ours:.2f}" in README
+    ours, theirs = (each.ms * 1e3 for each in RUN.task("host")["inference_mode"].values())
+    assert f"takes {ours:.0f} µs, against {theirs:.0f} µs" in PAGE
 
 
 def test_off_the_grid():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 
 from rich import box
-from rich.console import RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
@@ -23,6 +23,35 @@ _TITLES = {
     "ladder": "From lesson 08 to the Hopper kernel, forward",
     "host": "Host time of a tiny call",
 }
+
+
+class _Table:
+    """Columns that the terminal has no room for go on in another table, below."""
+
+    def __init__(self, title: str, *header: str) -> None:
+        self.title, self.rows = title, [header]
+
+    def add_row(self, *cells: str) -> None:
+        self.rows.append(cells)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        first, *columns = zip(*self.rows, strict=True)
+        groups, title = [[first]], self.title
+        for column in columns:
+            width = sum(max(map(len, each)) + 3 for each in (*groups[-1], column)) + 1
+            if width > options.max_width and len(groups[-1]) > 1:
+                groups.append([first])
+            groups[-1].append(column)
+        for group in groups:
+            header, *rows = zip(*group, strict=True)
+            table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD)
+            table.min_width, title = len(title), ""
+            table.add_column(header[0], no_wrap=True)
+            for name in header[1:]:
+                table.add_column(name, justify="right")
+            for row in rows:
+                table.add_row(*row)
+            yield table
 
 
 def report(results: Results) -> Iterator[RenderableType]:
@@ -59,8 +88,10 @@ def _ms(row: Row) -> str:
     return f"{row.ms:,.1f}"
 
 
-def _table(results: Results, direction: Direction, title: str, cell: Callable[[Row], str]) -> Table:
-    table = _empty(title, "shape", *results.contenders)
+def _table(
+    results: Results, direction: Direction, title: str, cell: Callable[[Row], str]
+) -> _Table:
+    table = _Table(title, "shape", *results.contenders)
     columns = [results.of(name, direction) for name in results.contenders]
     for shape in results.shapes:
         rows = (column[shape] for column in columns)
@@ -68,12 +99,12 @@ def _table(results: Results, direction: Direction, title: str, cell: Callable[[R
     return table
 
 
-def _task(name: str, cases: dict[str, dict[str, Timing]]) -> Table:
+def _task(name: str, cases: dict[str, dict[str, Timing]]) -> _Table:
     cells = {(who, case): _timing(t) for case in cases for who, t in cases[case].items()}
     down, across = list(dict.fromkeys(who for who, _ in cells)), list(cases)
     if len(across) > 4:  # too many to stand side by side
         down, across, cells = across, down, {key[::-1]: cell for key, cell in cells.items()}
-    table = _empty(_TITLES.get(name, name), "", *across)
+    table = _Table(_TITLES.get(name, name), "", *across)
     for row in down:
         table.add_row(row, *(cells.get((row, column), "") for column in across))
     return table
@@ -88,19 +119,19 @@ def _timing(timing: Timing) -> str:
     return f"{time}, {timing.tb_per_s:.2f} TB/s" if timing.tb_per_s else time
 
 
-def _ratios(results: Results) -> Table:
-    table = _empty(f"Speed of {FLASHLAB}, geometric mean", "against", *DIRECTIONS)
+def _ratios(results: Results) -> _Table:
+    table = _Table(f"Speed of {FLASHLAB}, geometric mean", "against", *DIRECTIONS)
     for other in results.contenders:
         if other != FLASHLAB:
             table.add_row(other, *(_ratio(results, other, direction) for direction in DIRECTIONS))
     return table
 
 
-def _against_best(results: Results, name: str, task: str | None) -> Iterator[Table]:
+def _against_best(results: Results, name: str, task: str | None) -> Iterator[_Table]:
     races = [results.against_best(direction, task) for direction in DIRECTIONS]
     if not all(races):
         return
-    table = _empty(f"Speed of {FLASHLAB} against the best peer: the {name}", "", *DIRECTIONS)
+    table = _Table(f"Speed of {FLASHLAB} against the best peer: the {name}", "", *DIRECTIONS)
     for case in dict.fromkeys(case for each in races for case in each):
         cells = (f"{x.speedup:.2f}x {x.peer}" if (x := each.get(case)) else "" for each in races)
         table.add_row(case, *cells)
@@ -115,11 +146,3 @@ def _ratio(results: Results, other: str, direction: Direction) -> str:
         return "not timed"
     partly = f" ({shared} of {len(results.shapes)} shapes)" if shared < len(results.shapes) else ""
     return f"{results.speedup(FLASHLAB, other, direction):.2f}x{partly}"
-
-
-def _empty(title: str, first: str, *columns: str) -> Table:
-    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title))
-    table.add_column(first, no_wrap=True)
-    for name in columns:
-        table.add_column(name, justify="right")
-    return table

@@ -35,8 +35,10 @@ from flashlab.staging import check_writable
 def bench(out: str, force: bool, cpu: bool, commit: str | None) -> None:
     """Check and time attention on this machine.
 
-    Compares flashlab with naive attention and torch's kernels, in a minute on a CPU and a few
-    on a GPU, which also times windows, packed sequences, decoding and lesson 15's ladder.
+    Compares flashlab with naive attention and torch's kernels, in a minute on a CPU. A GPU also
+    gets FlexAttention, FlashAttention-4 if it is installed, the attention of today's models,
+    decoding and lesson 15's ladder. That takes a few minutes once everything has compiled, and
+    much longer the first time.
     Exits with 1 if one of flashlab's own results is wrong.
     """
     from flashlab.viz.speed import speed  # matplotlib is slow to load

@@ -1,6 +1,7 @@
 """Speed and memory against length, drawn from a benchmark's results."""
 
 from collections.abc import Callable, Sequence
+from statistics import geometric_mean
 from typing import Any, Literal
 
 from matplotlib.axes import Axes
@@ -52,13 +53,18 @@ def speed(
 ) -> Picture:
     """Arithmetic per second against length, with a panel for each head dimension and mask.
 
-    The title compares the first contender with the second, over the shapes shown. `head_dim` and
-    `causal` keep only some panels, and `ceiling` adds the GPU's speed in a large matmul.
+    The title compares the first contender with the second, over the shapes shown, or by default
+    flashlab with the best peer on each. `head_dim` and `causal` keep only some panels, and
+    `ceiling` adds the GPU's speed in a large matmul.
     """
     results, names = _select(results, contenders, head_dim, causal)
     directions = DIRECTIONS if direction == "both" else (direction,)
     unit, factor = ("TFLOP/s", 1) if results.matmul_tflops >= 2 else ("GFLOP/s", 1000)
     title = _speed_title(results, names, directions, unit, factor)
+    races = {d: results.against_best(d).values() for d in directions}
+    if contenders is None and len({race.peer for each in races.values() for race in each}) > 1:
+        means = {d: geometric_mean(x.speedup for x in each) for d, each in races.items() if each}
+        title = _comparison(FLASHLAB, "the best peer", means)
     picture, panels = _draw(
         results, names, directions, title, unit, lambda row: (row.tflops or 0) * factor
     )
@@ -124,9 +130,8 @@ def _speed_title(
     first = names[0]
     for other in names[1:]:
         if all(results.speedups(first, other, d) for d in directions):
-            ratios = ", ".join(f"{results.speedup(first, other, d):.2f}× {d}" for d in directions)
-            gap = " " if len(directions) == 1 else "\n"  # two ratios fill the line
-            return f"Speed of {first} against {other}: {ratios}{gap}(geometric mean)"
+            means = {d: results.speedup(first, other, d) for d in directions}
+            return _comparison(first, other, means)
     best = max(
         (r.tflops or 0 for d in directions for r in results.of(first, d).values()), default=0
     )
@@ -136,6 +141,12 @@ def _speed_title(
         f"At best {best * factor:,.0f} {unit} for {first} {' or '.join(directions)}, "
         f"{best / results.matmul_tflops:.0%} of a large matmul's speed"
     )
+
+
+def _comparison(first: str, other: str, means: dict[Direction, float]) -> str:
+    ratios = ", ".join(f"{mean:.2f}× {direction}" for direction, mean in means.items())
+    gap = " " if len(means) == 1 else "\n"  # two ratios fill the line
+    return f"Speed of {first} against {other}: {ratios}{gap}(geometric mean)"
 
 
 def _memory_title(results: Results, names: list[str], direction: Direction) -> str:
