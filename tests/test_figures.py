@@ -45,7 +45,10 @@ def test_the_headline():
         assert "| {:.2f} | {:.2f} |".format(*means) in README
         assert "| {:.2f} | | | {:.2f} | |".format(*means) in PAGE
         every += [*each[0], *each[1]]
-    assert f"The worst of those is {min(every):.2f}" in README
+    assert f"The worst case is {min(every):.2f}" in README
+    races = (RUN.against_best(d, "suite").values() for d in DIRECTIONS)
+    rest = (statistics.geometric_mean(x.speedup for x in each if x.peer != FLEX) for each in races)
+    assert "without them the means are {:.2f} and {:.2f}".format(*rest) in README
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashlab.kernels import runtime
+from flashlab.kernels import replay, runtime
 from flashlab.options import LISTED_FROM, Gradients, Options, Saved, unsupported
 
 MAX_HEAD_DIM = 256
@@ -100,6 +100,7 @@ def _run(direction: str, options: Options, *arguments: Any) -> Any:
     except Exception as error:  # a Gluon that has changed can fail in any way at all
         if _is_the_gpus(error):
             raise
+        replay.forget()  # it must repeat neither half of this pass nor a choice of these kernels
         # If the fault is the call's and not Gluon's, this raises too, and nothing is concluded.
         results = _launcher(f"portable.{direction}", direction)(*arguments)
         if options.backend == "hopper":

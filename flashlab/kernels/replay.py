@@ -75,7 +75,10 @@ def run(work: Callable[..., Results], options: Options, *given: Tensor) -> Resul
 
 
 def forget() -> None:
+    """Drop every recording, and the one that this thread is making."""
     _recordings.clear()
+    if this_thread.launches:
+        this_thread.launches[0] = this_thread.launches[0]._replace(compiled=None)
 
 
 def _tensors(args: Sequence[Any]) -> Iterator[Tensor | None]:

@@ -81,7 +81,9 @@ def test_what_triton_refuses_auto_gives_to_torch(options, reason):
 
 def with_a_new_option(value):
     fields, defaults = (*Options._fields, "novelty"), (*Options(), 0)
-    return namedtuple("Options", fields, defaults=defaults)(novelty=value)
+    kind = namedtuple("Options", fields, defaults=defaults)
+    kind.additive = Options.additive
+    return kind(novelty=value)
 
 
 @pytest.fixture

@@ -89,6 +89,13 @@ def test_a_pass_that_does_more_than_launch_is_not_replayed(where):
         torch.testing.assert_close(attend(q, k, v).o, k - q if where == "before" else -q - k)
 
 
+def test_forgetting_drops_a_recording_that_is_being_made_too():
+    attend = Pass(after=lambda o: replay.forget() or o)
+    attend(*qkv())
+    attend(*qkv())
+    assert attend.runs == 2
+
+
 def test_one_tensor_given_twice_is_not_taken_for_both_later():
     attend, (q, k, v) = Pass(), qkv()
     attend(q, q, v)

@@ -8,7 +8,17 @@ import pytest
 
 from flashlab.bench import contenders
 from flashlab.kernels import runtime
-from flashlab.measure.results import DIRECTIONS, Results, Row, Shape, load, recorded, save
+from flashlab.measure.results import (
+    DIRECTIONS,
+    FA4,
+    FLEX,
+    Results,
+    Row,
+    Shape,
+    load,
+    recorded,
+    save,
+)
 from flashlab.viz.speed import memory, speed
 
 SHORT, LONG, HUGE = (Shape(1, 2, length, 64, False) for length in (1024, 4096, 16384))
@@ -102,7 +112,8 @@ def test_the_recorded_run_covers_the_grid(monkeypatch, gpu):
     monkeypatch.setattr(runtime, "target", lambda: Mock(capability=90))
     assert gpu.upper() in run.card
     assert run.shapes == list(contenders.GPU_GRID)
-    assert run.contenders == [contender.name for contender in contenders.on_gpu()]
+    absent = (FLEX, FA4) if gpu == "h100" else ()  # no lesson draws them from there
+    assert run.contenders == [each.name for each in contenders.on_gpu() if each.name not in absent]
     for direction in DIRECTIONS:
         assert {row.status for row in run.rows if row.direction == direction} == {"ok"}
 

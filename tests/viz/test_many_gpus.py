@@ -55,7 +55,11 @@ def test_what_the_lesson_and_its_solutions_say_of_the_model():
     inside, between = (model.break_even(gpus, LAYER, CLUSTER) for gpus in (8, 16))
     assert inside < 1000
     assert round(between, -3) == 7000
-    assert 360 < 32 * model.forward_pass(2**20, 1, LAYER, CLUSTER, zigzag=False).seconds < 416
+    alone, shared = (
+        32 * model.forward_pass(2**20, n, LAYER, CLUSTER, zigzag=n > 1).seconds for n in (1, 64)
+    )
+    assert round(alone / 60) == 7
+    assert 6 < shared < 7
     assert gains(2**17, 16)[ZIGZAG] == pytest.approx(16)
     assert gains(2**14, 16)[ZIGZAG] < gains(2**14, 8)[ZIGZAG]
     assert gains(2**16, 8)[ZIGZAG] == pytest.approx(8)
