@@ -12,6 +12,7 @@ from tests.attention.random_calls import KINDS, Call, random_call
 from tests.kernels import simulator
 
 pytestmark = [
+    pytest.mark.ci,
     pytest.mark.triton,
     pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the kernels themselves"),
 ]
