@@ -62,15 +62,8 @@ SCHEMA = (  # `Options`, as the operators declare it
     "float? softcap, float dropout_p, bool heads_inside, str backend, bool deterministic"
 )
 
-# How a refusal speaks of a field, if not by its name. Of several, it mentions the first.
-_IN_WORDS = {
-    "mask": "mask",
-    "left": "window with a left side",
-    "slopes": "ALiBi",
-    "softcap": "softcap",
-    **dict.fromkeys(("dropout_p", "seeds"), "dropout"),
-    **dict.fromkeys(("starts_q", "starts_k"), "packed sequences"),
-}
+# How a refusal speaks of a field, if not by its name.
+_IN_WORDS = dict.fromkeys(("dropout_p", "seeds"), "dropout")
 
 
 def unsupported(options: Options, supported: frozenset[str]) -> str | None:
@@ -85,8 +78,7 @@ def unsupported(options: Options, supported: frozenset[str]) -> str | None:
 
 @functools.cache
 def _other_fields(kind: Any, supported: frozenset[str]) -> list[tuple[str, Any]]:
-    names = dict.fromkeys((*_IN_WORDS, *kind._fields))
-    return [(name, kind._field_defaults[name]) for name in names if name not in supported]
+    return [(name, x) for name, x in kind._field_defaults.items() if name not in supported]
 
 
 class Saved(NamedTuple):

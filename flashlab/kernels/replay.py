@@ -86,8 +86,15 @@ def _tensors(args: Sequence[Any]) -> Iterator[Tensor | None]:
     for x in args:
         if isinstance(x, tuple):
             yield from (None for _ in _tensors(x))
-        elif isinstance(x, Tensor) or hasattr(x, "block_shape"):  # or a descriptor
-            yield x if isinstance(x, Tensor) else x.base
+        elif (tensor := _tensor_in(x)) is not None:
+            yield tensor
+
+
+def _tensor_in(argument: Any) -> Tensor | None:
+    """The argument itself, or a descriptor's base."""
+    if isinstance(argument, Tensor):
+        return argument
+    return argument.base if hasattr(argument, "block_shape") else None
 
 
 def _keep(cache: dict[Any, Any], key: Hashable, value: Any, most: int) -> None:
@@ -138,9 +145,9 @@ class _Kernel:
         self.compiled, self.programs, self.args = launch.compiled, launch.programs, [*launch.args]
         self.gaps = []
         for i, x in enumerate(launch.args):
-            if isinstance(x, Tensor) or hasattr(x, "block_shape"):
-                self.gaps.append((i, slots[id(x if isinstance(x, Tensor) else x.base)]))
-                self.args[i] = None if isinstance(x, Tensor) else _moved(x, 0)
+            if (tensor := _tensor_in(x)) is not None:
+                self.gaps.append((i, slots[id(tensor)]))
+                self.args[i] = None if x is tensor else _moved(x, 0)
         self.encode = copy.copy(self.compiled.run)
         self.encode.launch = held_back(self.encode.launch)
 

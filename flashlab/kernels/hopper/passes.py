@@ -13,7 +13,7 @@ from flashlab.kernels.hopper import plans, sums
 from flashlab.kernels.hopper.backward import backward_kernel
 from flashlab.kernels.hopper.forward import forward_kernel
 from flashlab.kernels.hopper.postprocess import postprocess_kernel
-from flashlab.kernels.hopper.preprocess import SHARE, preprocess_kernel
+from flashlab.kernels.hopper.preprocess import preprocess_kernel
 from flashlab.kernels.hopper.work import share_out
 from flashlab.kernels.launch import Tiles, launch
 from flashlab.kernels.portable import memory
@@ -92,7 +92,8 @@ def backward(
     work = share_out(q, owners, n_k, options, plan, sms)
     first_section = (work.sizes.abreast - work.sizes.spare) * group // copies * slots
 
-    each = 3 * block_q, 1, plan.shares * SHARE.value
+    rows, columns = sums.SHARE.value
+    each = 3 * block_q, 1, plan.shares * rows * columns
     stats, largest, dq_sums = (fresh(saved.lse.new_empty(blocks * n)) for n in each)
     flags = fresh(q.new_empty(2 * blocks, dtype=torch.int32))
     dsinks = None if options.sinks is None else saved.lse.new_empty(saved.lse.shape)
@@ -107,7 +108,7 @@ def backward(
     )  # fmt: skip
     like = k if copies == 1 else k.new_empty(()).expand(batch, owners, n_k, 1)
     dk, dv = (fresh(memory.writable(like, d, options)) for d in (d_q, d_v))
-    panel, (rows, columns) = plan.d // plan.panels, sums.SHARE.value
+    panel = plan.d // plan.panels
     launch(
         backward_kernel, work.programs, q, shape,
         _describe(q, block_q, panel, count), _describe(k, block_k, panel, count),
