@@ -277,6 +277,7 @@ def test_a_thousand_random_calls(kind):
         varying = {name for name in found if not torch.equal(found[name], again[name])}
         assert varying <= (set() if call.options.deterministic else {"dq"}), seed
         if faults := call.faults(found):
+            assert faults.keys() == {"lse"}, (seed, faults)
             in_pytorch = call.run(backends.TORCH.forward, backends.TORCH.backward)
             assert faults.keys() <= call.faults(in_pytorch).keys(), (seed, faults)
             beyond_float32.append((seed, faults))
