@@ -33,6 +33,7 @@ def flash_attention(
     backend: str = ...,
     **rest: Unpack[Keywords],
 ) -> Partial: ...
+@operator.repeatable
 def flash_attention(
     q: Tensor,
     k: Tensor,

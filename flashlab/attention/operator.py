@@ -13,9 +13,10 @@ All of them take flat arguments: the forward pass `(q, k, v, *options)`, and the
 `(q, k, v, *saved, do, dlse, with_dmask, *options)`.
 """
 
+import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ from flashlab.options import SCHEMA, TENSORS, Gradients, Options, Saved
 from flashlab.torch_private import dispatch_modes, is_batched_gradient, is_zero_tensor, transforming
 
 Results = tuple[Any, ...]  # tensors, with None for one that is not needed
+Call = TypeVar("Call", bound=Callable[..., Any])
 
 FORWARD_MODE = (
     "flashlab's attention has no forward-mode derivative. "
@@ -35,6 +37,7 @@ FORWARD_MODE = (
 )
 
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
+_SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
 def opaque(*tensors: Tensor | None) -> bool:
@@ -68,6 +71,35 @@ def watched() -> bool:
         return False
     # Each class ends in TorchDispatchMode and object.
     return any(cls.__module__.startswith("torch.") for m in modes for cls in type(m).__mro__[:-2])
+
+
+def repeatable(call: Call) -> Call:
+    """`call(q, k, v, **keywords)`, replayed whole where torch would only hand it to a kernel.
+
+    That skips the checks of its arguments, which the same ones have passed before.
+    """
+
+    @functools.wraps(call)
+    def replayed(*args: Any, **keywords: Any) -> Any:
+        if len(args) != 3 or not _direct(*args):
+            return call(*args, **keywords)
+        types = tuple(map(type, keywords.values()))  # 1 is equal to True, and is refused as a flag
+        if not _SCALARS.issuperset(types):
+            return call(*args, **keywords)
+        asked = call, types, *keywords.items()
+        return replay.repeat(asked, args, lambda: call(*args, **keywords))
+
+    return cast(Call, replayed)
+
+
+def _direct(q: Any, k: Any, v: Any) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and type(q) is type(k) is type(v) is Tensor
+        and q.is_cuda
+        and not (needs_gradient(q, k, v) or torch.is_autocast_enabled("cuda"))
+        and not (transforming() or dispatch_modes() or torch.jit.is_tracing())
+    )
 
 
 def passes(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:

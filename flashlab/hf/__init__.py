@@ -11,6 +11,7 @@ from torch import Tensor
 
 from flashlab.attention.arguments import BACKENDS, prepare
 from flashlab.attention.flash import attend_any_dims
+from flashlab.attention.operator import repeatable
 from flashlab.errors import PlainError
 from flashlab.hf.own import OwnAttention
 
@@ -76,6 +77,7 @@ def register(
     return name
 
 
+@repeatable
 def _heads_inside(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     """`flash_attention`, with its results laid out as transformers wants, to save a copy."""
     return attend_any_dims(*prepare(q, k, v, **options, heads_inside=True))[0]

@@ -49,7 +49,9 @@ def forward(
     if position_bias is not None:
         bias = position_bias if position_bias.shape[-1] == 1 else position_bias[..., first:stop]
         mask, dense = _with_bias(mask, bias), True
-    mask, packing = keep_apart(module, query, visible.but(mask=mask), dense, others)
+    if mask is not visible.mask:
+        visible = visible.but(mask=mask)
+    mask, packing = keep_apart(module, query, visible, dense, others)
 
     if n_q == 1 and causal and window is not None and packing is None and not dense:
         seen = window[0] + 1  # the last row of a longer mask, whose window is then a range of keys
@@ -94,7 +96,7 @@ def _visible(
         return Visible(0, n_k, causal, window, one_pass=n_q == n_k), False
     if not isinstance(mask, LazyMask):
         return Visible(0, n_k, mask=mask, one_pass=n_q == n_k), True
-    visible, fits = mask.visible, mask.shape[-2:] == (n_q, n_k)
+    visible, fits = mask.visible, mask.lengths == (n_q, n_k)
     if fits and mask.built is None:
         return visible, mask.dense
     if fits and visible.one_pass and visible.stop == n_k:

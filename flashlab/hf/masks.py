@@ -56,6 +56,7 @@ class LazyMask(Tensor):
 
     visible: Visible
     dense: bool  # whether `visible.mask` is more than padding
+    lengths: tuple[int, ...]  # `(n_q, n_k)`, without a trip through `__torch_function__`
     built: Tensor | None
     whole: "LazyMask | None"  # the mask that this is the last rows of, and a view of once built
 
@@ -147,6 +148,7 @@ def _lazy(
     # NaN, so that code which gets round `__torch_function__` cannot pass for right.
     mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
     mask.visible, mask.dense, mask.built, mask.whole = visible, dense, None, None
+    mask.lengths = tuple(shape[-2:])
     return mask
 
 

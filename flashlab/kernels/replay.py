@@ -8,6 +8,7 @@ import copy
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 from types import CellType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,9 +18,10 @@ from torch import Tensor
 from flashlab.options import TENSORS, Options
 
 KINDS, PLACES = 256, 16  # the most kinds of call that are kept, and sets of addresses for each
+ALIGNMENT = 512  # bytes, as torch's allocator gives
 _NO_TENSORS = (type(None),) * TENSORS
 
-Results = TypeVar("Results", bound=tuple[Any, ...])
+Results = TypeVar("Results")
 
 
 class Launch(NamedTuple):
@@ -36,7 +38,7 @@ class _Thread(threading.local):
 
 
 this_thread = _Thread()
-_recordings: dict[Hashable, "_Recording"] = {}
+_recordings: dict[Hashable, "_Recording | None"] = {}  # None for a kind that does more than launch
 
 
 def fresh(x: Tensor) -> Tensor:
@@ -50,28 +52,54 @@ def fresh(x: Tensor) -> Tensor:
 
 
 def run(work: Callable[..., Results], options: Options, *given: Tensor) -> Results:
-    """`work(*given, options)`, which returns a named tuple of tensors. All are on one GPU."""
+    """`work(*given, options)`, by `repeat` unless an option is a tensor."""
     if tuple(map(type, options[:TENSORS])) != _NO_TENSORS:
         return work(*given, options)
-    kind = (
-        work, options, given[0].get_device(), torch.are_deterministic_algorithms_enabled(),
-        given[0].dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision,
-        *[(x.shape, x.stride(), x.dtype, x.data_ptr() % 16, x.is_neg()) for x in given],
-    )  # fmt: skip
+    return repeat((work, options), given, lambda: work(*given, options))
+
+
+def repeat(asked: Hashable, given: Sequence[Tensor], work: Callable[[], Results]) -> Results:
+    """`work()`, which returns a tensor or a named tuple of them.
+
+    What it does must depend only on `asked`, and on how the `given` tensors are laid out.
+    """
+    if this_thread.tensors is not None:  # it is part of a longer recording
+        return work()
+    try:
+        kind = (
+            asked, torch.are_deterministic_algorithms_enabled(),
+            given[0].dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision,
+            *[(x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % 16, x.is_neg())
+              for x in given],
+        )  # fmt: skip
+    except RuntimeError:  # a sparse or nested tensor, which `work` will refuse by name
+        kind = None
     if (recording := _recordings.get(kind)) is not None:
-        return recording.play(given) or work(*given, options)
+        if (results := recording.play(given)) is not None:
+            return results
+    elif kind is not None and kind not in _recordings:
+        return _record(kind, given, work)
+    return work()
+
+
+def _record(kind: Hashable, given: Sequence[Tensor], work: Callable[[], Results]) -> Results:
     tensors, launches = this_thread.tensors, this_thread.launches = [*given], list[Launch]()
     try:
-        results = work(*given, options)
+        results = work()
     finally:
         this_thread.tensors = this_thread.launches = None
-    slots = {id(x): slot for slot, x in enumerate(tensors)}
-    used = [x for x in results if x is not None]
-    used += [x for each in launches for x in _tensors(each.args)]
-    known = len(slots) == len(tensors) and all(id(x) in slots for x in used)  # and each only once
-    if known and launches and all(each.compiled for each in launches):
-        _keep(_recordings, kind, _Recording(tensors[len(given) :], slots, launches, results), KINDS)
+    known = set(map(id, tensors))
+    if len(known) == len(tensors) and all(each.compiled for each in launches):
+        used = [x for x in _listed(results) if x is not None]
+        used += [x for each in launches for x in _tensors(each.args)]
+        whole = launches and known.issuperset(map(id, used))
+        recording = _Recording(given, tensors[len(given) :], launches, results) if whole else None
+        _keep(_recordings, kind, recording, KINDS)
     return results
+
+
+def _listed(results: Any) -> Sequence[Tensor | None]:
+    return (results,) if isinstance(results, Tensor) else results
 
 
 def forget() -> None:
@@ -104,17 +132,26 @@ def _keep(cache: dict[Any, Any], key: Hashable, value: Any, most: int) -> None:
 
 
 class _Recording:
-    """It holds no tensor. A slot is a place among the given tensors, and then the fresh ones."""
+    """It holds no tensor. A slot is a place among the given tensors, then the results, and last one
+    allocation, which all that the kernels only hand to each other shares."""
 
     def __init__(
-        self, made: list[Tensor], slots: dict[int, int], launches: list[Launch], results: Any
+        self, given: Sequence[Tensor], made: list[Tensor], launches: list[Launch], results: Any
     ) -> None:
-        self.fresh = [
-            partial(torch.empty_strided, tuple(x.shape), x.stride(), dtype=x.dtype, device=x.device)
-            for x in made
-        ]
-        self.results = results._make(None if x is None else slots[id(x)] for x in results)
-        self.kernels = [_Kernel(each, slots) for each in launches]
+        returned = set(map(id, _listed(results)))
+        kept = [x for x in made if id(x) in returned]
+        self.fresh = [_allocator(tuple(x.shape), x.stride(), x.dtype, x.device) for x in kept]
+        places = {id(x): (slot, 0) for slot, x in enumerate([*given, *kept])}
+        scratch, size = len(places), 0
+        for x in made:
+            if id(x) not in returned:
+                places[id(x)] = scratch, size
+                size += -(-x.untyped_storage().nbytes() // ALIGNMENT) * ALIGNMENT
+        if len(kept) < len(made):
+            self.fresh.append(_allocator((size,), (1,), torch.uint8, given[0].device))
+        self.results = [None if x is None else places[id(x)][0] for x in _listed(results)]
+        self.make = getattr(type(results), "_make", itemgetter(0))
+        self.kernels = [_Kernel(each, places) for each in launches]
         self.stream = launches[0].stream
         self.calls: dict[Hashable, list[Callable[[], None]]] = {}
 
@@ -129,7 +166,11 @@ class _Recording:
             _keep(self.calls, where, calls, PLACES)
         for call in calls:
             call()
-        return self.results._make([None if at is None else tensors[at] for at in self.results])
+        return self.make([None if at is None else tensors[at] for at in self.results])
+
+
+def _allocator(shape: Any, strides: Any, dtype: Any, device: Any) -> Callable[[], Tensor]:
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
 class _Address(int):
@@ -141,12 +182,12 @@ class _Address(int):
 class _Kernel:
     """One launch, with gaps where its tensors go."""
 
-    def __init__(self, launch: Launch, slots: dict[int, int]) -> None:
+    def __init__(self, launch: Launch, places: dict[int, tuple[int, int]]) -> None:
         self.compiled, self.programs, self.args = launch.compiled, launch.programs, [*launch.args]
         self.gaps = []
         for i, x in enumerate(launch.args):
             if (tensor := _tensor_in(x)) is not None:
-                self.gaps.append((i, slots[id(tensor)]))
+                self.gaps.append((i, *places[id(tensor)]))
                 self.args[i] = None if x is tensor else _moved(x, 0)
         self.encode = copy.copy(self.compiled.run)
         self.encode.launch = held_back(self.encode.launch)
@@ -154,8 +195,9 @@ class _Kernel:
     def bound(self, where: Sequence[int], stream: int) -> Callable[[], None]:
         """The call into Triton's C that makes this launch, with its descriptors encoded."""
         args, code = self.args.copy(), (self.compiled.function, self.compiled.packed_metadata)
-        for i, slot in self.gaps:
-            args[i] = where[slot] if args[i] is None else _moved(args[i], where[slot])
+        for i, slot, offset in self.gaps:
+            address = where[slot] + offset
+            args[i] = address if args[i] is None else _moved(args[i], address)
         self.encode(self.programs, 1, 1, stream, *code, None, None, None, *args)
         return this_thread.last_call
 
