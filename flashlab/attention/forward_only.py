@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -11,16 +11,17 @@ from flashlab import inputs
 from flashlab.algorithms import fp8
 from flashlab.algorithms.merge import Partial
 from flashlab.algorithms.tensorized import tensorized_forward
-from flashlab.attention import backends
+from flashlab.attention import backends, hopper
 from flashlab.attention.arguments import check_backend, prepare
 from flashlab.errors import TritonMissing
-from flashlab.kernels import runtime
+from flashlab.kernels import replay, runtime
 from flashlab.options import Options, unsupported
 from flashlab.softmax_ideas import Ideas
 
 BACKENDS = ("auto", "torch", "triton")
 MAX_HEAD_DIM = 128  # in the kernels
 SUPPORTED = frozenset({"scale", "right"})  # the fields of `Options`, for both, on either backend
+_FP8_MODULES = "fp8.hopper", "fp8.forward"
 
 # On (batch, heads, length, head_dim) tensors, none of them empty.
 Forward = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -47,7 +48,8 @@ def fp8_attention(
         block_scales: give each query a scale, and each 128 keys or values one that looks at no
             later token. If False, each head has one, which depends on all of its tokens.
         backend: "torch" (the same rounding in PyTorch, on any device), "triton" (FP8 tensor cores;
-            interpreted where there is no GPU), or "auto": the kernel on a GPU that can run it.
+            interpreted where there is no GPU), "hopper" (an H100 or H200), or "auto": the fastest
+            kernel that a GPU can run.
     """
     q, k, v, options = prepare(q, k, v, causal=causal, scale=scale, return_lse=return_lse)
     inputs.check_flag("rotate", rotate)
@@ -58,22 +60,45 @@ def fp8_attention(
         o, lse = fp8.fp8_forward(q.float(), k, v, options.scale, causal, block_scales, rotate)
         return o.to(q.dtype), lse.to(inputs.statistics_dtype(q.dtype))
 
-    def in_triton(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        from flashlab.kernels.fp8.forward import forward
-        from flashlab.kernels.fp8.quantize import quantize_all
-
-        signs = rotation_signs(q.shape[-1], q.dtype, q.device) if rotate else None
-        return forward(quantize_all(q, k, v, signs, block_scales, options.scale), q, v, causal)
-
-    kernel = _takes_kernel(backend, q, v, options, in_fp8=True)
-    result = _run("fp8_attention", in_triton if kernel else in_pytorch, q, k, v)
+    chosen = _choose(backend, q, v, options, in_fp8=True)
+    how = _Fp8(causal, options.scale, rotate, block_scales, chosen == "hopper", backend)
+    result = _run("fp8_attention", in_pytorch if chosen == "torch" else how.attend, q, k, v)
     return result if return_lse else result.o
 
 
+class _Fp8(NamedTuple):
+    """All that the FP8 kernels' launches depend on, besides how their tensors are laid out."""
+
+    causal: bool
+    scale: float
+    rotate: bool
+    block_scales: bool
+    on_hopper: bool
+    backend: str  # as it was asked for
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Partial:
+        from flashlab.kernels.fp8.forward import forward
+        from flashlab.kernels.fp8.quantize import quantize_all
+
+        signs, same = matrices(q.shape[3], v.shape[3], self.rotate, q.dtype, q.device)
+
+        def launch_all() -> Partial:
+            scale = self.scale / signs.shape[3] if self.rotate else self.scale
+            given = quantize_all(q, k, v, signs, same, self.block_scales, scale), q, v, self.causal
+            if not self.on_hopper:
+                return Partial(*forward(*given))
+            return Partial(*hopper.run("forward", _FP8_MODULES, self.backend, *given))
+
+        return replay.repeat(self, (q, k, v, signs, same), launch_all)
+
+
 @functools.cache
-def rotation_signs(head_dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The rotation as +1 and -1, which every dtype holds exactly."""
-    return fp8.rotation(head_dim).sign().to(device, dtype)
+def matrices(
+    d: int, d_v: int, rotate: bool, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """For `quantize_all`. The rotation is given as +1 and -1, which every dtype holds exactly."""
+    signs = fp8.rotation(d).sign() if rotate else torch.eye(d)
+    return signs.to(device, dtype)[None, None], torch.eye(d_v).to(device, dtype)[None, None]
 
 
 def tensorized_attention(
@@ -121,30 +146,32 @@ def tensorized_attention(
 
         return forward(q, k, v, options, ideas)
 
-    kernel = _takes_kernel(backend, q, v, options, in_fp8=False)
+    kernel = _choose(backend, q, v, options, in_fp8=False) == "triton"
     result = _run("tensorized_attention", in_triton if kernel else in_pytorch, q, k, v)
     return result if return_lse else result.o
 
 
-def _takes_kernel(backend: str, q: Tensor, v: Tensor, options: Options, in_fp8: bool) -> bool:
-    """Whether the Triton kernel serves this call. If it is named and cannot, that raises."""
+def _choose(backend: str, q: Tensor, v: Tensor, options: Options, in_fp8: bool) -> str:
+    """The backend that serves this call. One that is named and cannot, raises."""
     if torch.compiler.is_dynamo_compiling():  # which would trace the runtime's cached questions
-        return torch.compiler.disable(_takes_kernel)(backend, q, v, options, in_fp8)
-    check_backend(backend, BACKENDS)
+        return torch.compiler.disable(_choose)(backend, q, v, options, in_fp8)
+    check_backend(backend, (*BACKENDS, "hopper") if in_fp8 else BACKENDS)
     if why := unsupported(options, SUPPORTED):
         raise backends.refusal(backend, why)
     if backend == "auto":
-        return (
-            q.is_cuda
-            and runtime.mode() is runtime.Mode.GPU
-            and not _obstacle(q, v, options, in_fp8)
-        )
-    if backend == "triton":
+        if not q.is_cuda or runtime.mode() is not runtime.Mode.GPU:
+            return "torch"
+        if _obstacle(q, v, options, in_fp8):
+            return "torch"
+        return "hopper" if in_fp8 and not hopper.obstacle(q, v, options) else "triton"
+    if backend != "torch":
         if runtime.mode() is runtime.Mode.MISSING:
             raise TritonMissing(runtime.MISSING)
         if why := _obstacle(q, v, options, in_fp8):
             raise backends.refusal(backend, why, "torch")
-    return backend == "triton"
+        if backend == "hopper" and (why := hopper.obstacle(q, v, options)):
+            raise backends.refusal(backend, why, "auto")
+    return backend
 
 
 def _obstacle(q: Tensor, v: Tensor, options: Options, in_fp8: bool) -> str | None:

@@ -65,7 +65,7 @@ def _lengths(q: Tensor, k: Tensor, options: Options) -> tuple[float, float]:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Saved:
-    return _run("forward", options, q, k, v, options)
+    return run("forward", ("hopper.passes", "portable.forward"), options.backend, q, k, v, options)
 
 
 def backward(
@@ -90,20 +90,21 @@ def backward(
     unordered = options.mask is not None or options.starts_q is not None
     if (options.deterministic and unordered) or (slower and options.backend == "auto"):
         return _launcher("portable.backward", "backward")(*arguments)
-    return _run("backward", options, *arguments)
+    return run("backward", ("hopper.passes", "portable.backward"), options.backend, *arguments)
 
 
-def _run(direction: str, options: Options, *arguments: Any) -> Any:
+def run(launcher: str, modules: tuple[str, str], backend: str, *arguments: Any) -> Any:
+    """The first of these modules' `launcher`, and the second's if Gluon cannot build it."""
     global _failure
     try:
-        return _launcher("hopper.passes", direction)(*arguments)
+        return _launcher(modules[0], launcher)(*arguments)
     except Exception as error:  # a Gluon that has changed can fail in any way at all
         if _is_the_gpus(error):
             raise
         replay.forget()  # it must repeat neither half of this pass nor a choice of these kernels
         # If the fault is the call's and not Gluon's, this raises too, and nothing is concluded.
-        results = _launcher(f"portable.{direction}", direction)(*arguments)
-        if options.backend == "hopper":
+        results = _launcher(modules[1], launcher)(*arguments)
+        if backend == "hopper":
             message = f'backend "hopper" cannot serve this call: {_describe(error)}. "triton" can.'
             raise ValueError(message) from error
         first, _failure = _failure is None, _describe(error)

@@ -14,8 +14,8 @@ pytestmark = ON_HOPPER
 
 @pytest.fixture
 def passes(monkeypatch):
-    run, seen = hopper._run, []
-    monkeypatch.setattr(hopper, "_run", lambda name, *args: seen.append(name) or run(name, *args))
+    run, seen = hopper.run, []
+    monkeypatch.setattr(hopper, "run", lambda name, *args: seen.append(name) or run(name, *args))
     return seen
 
 

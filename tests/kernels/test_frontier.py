@@ -1,5 +1,6 @@
 """The FP8 and tensorized kernels, compiled for each kind of GPU."""
 
+from importlib import import_module
 from itertools import product
 
 import pytest
@@ -12,13 +13,12 @@ from tests.kernels.matrices import in_ci
 pytestmark = pytest.mark.triton
 
 
-def fp8(q, causal):
-    from flashlab.attention.forward_only import rotation_signs
-    from flashlab.kernels.fp8.forward import forward
+def fp8(q, causal, module="forward"):
+    from flashlab.attention.forward_only import matrices
     from flashlab.kernels.fp8.quantize import quantize_all
 
-    signs = rotation_signs(q.shape[-1], q.dtype, q.device)
-    forward(quantize_all(q, q, q, signs, True, 1.0), q, q, causal)
+    x = quantize_all(q, q, q, *matrices(q.shape[3], q.shape[3], True, q.dtype, q.device), True, 1.0)
+    import_module(f"flashlab.kernels.fp8.{module}").forward(x, q, q, causal)
 
 
 def tensorized(q, name):
@@ -32,12 +32,17 @@ def heads(head_dim):
 
 
 @pytest.mark.ci
-def test_on_hopper_both_products_are_fp8_and_no_weight_changes_threads():
-    loop = compile_for(90, fp8, heads(128), False)[-1].main_loop()
+@pytest.mark.back_end
+@pytest.mark.parametrize("module", ["forward", "hopper"])
+def test_on_hopper_both_products_are_fp8_and_no_weight_changes_threads(module):
+    kernel = compile_for(90, fp8, heads(128), False, module)[-1]
+    assert kernel.shared_memory <= runtime.SHARED_MEMORY[90]
+    loop = kernel.main_loop()
     products = [line for line in loop if "MMA" in line]
     assert products
     assert all("E4M3" in line for line in products)
     assert sum("SHFL" in line for line in loop) <= 8  # two rows' maxima and sums, two steps each
+    assert sum("PRMT" in line for line in loop) <= 16  # or the weights go round as single bytes
 
 
 @pytest.mark.parametrize(

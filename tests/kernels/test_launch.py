@@ -40,7 +40,8 @@ def every_kind_of_call():
         flash_attn_varlen_func(q[0], q[0], q[0], starts, starts, 2, 2, backend="triton")
         flash_attn_with_kvcache(q, q, q, num_splits=n, backend="triton")
         flashlab.tensorized_attention(q, q, q, lazy_rescale=n == 1, backend="triton")
-        fp8.forward(quantize_all(q, q, q, None, True, 1.0), q, q, n == 1)
+        same = torch.eye(d, dtype=dtype)[None, None]
+        fp8.forward(quantize_all(q, q, q, same, same, True, 1.0), q, q, n == 1)
         passes.backward(q, q, q, passes.forward(q, q, q, Options()), q, None, Options())
         for rung in ladder.rungs().values():
             ladder.ladder_forward(q, q, q, False, rung)

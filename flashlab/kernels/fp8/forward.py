@@ -4,7 +4,6 @@ While the keys of a tile share one scale, and so do its values, both come out of
 nothing. From the first tile where they do not, and under a mask, a slower loop scales each column.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -13,16 +12,15 @@ import triton.language as tl
 from torch import Tensor
 
 from flashlab.kernels import runtime
+from flashlab.kernels.fp8 import weights
 from flashlab.kernels.fp8.quantize import BLOCK, Quantized, interleave_keys
 from flashlab.kernels.launch import Tiles, launch
 from flashlab.kernels.portable import memory, tile
+from flashlab.kernels.replay import fresh
 from flashlab.kernels.variants import packed
 from flashlab.kernels.variants.band import Band, key_tiles, visible
 from flashlab.kernels.variants.scores import LOG2_E
 from flashlab.options import Options
-
-LIFT = tl.constexpr(math.log2(448))  # a tile's largest weight goes to the top of e4m3
-HUGE = tl.constexpr(2.0**14)  # an exponent that float32 holds to about a thousandth
 
 
 class Setting(NamedTuple):
@@ -49,7 +47,8 @@ def fp8_kernel(
     q_unit = tl.load(Q_SCALES + flat_head * tl.cdiv(n_q, block) * block + rows) * (scale * LOG2_E)
     first_key = flat_head // group * tl.cdiv(n_k, block) * block
     K_SCALES, V_SCALES = K_SCALES + first_key, V_SCALES + 2 * first_key
-    m = tl.full([block_q], float("-inf"), tl.float32)  # in base 2
+    m = tl.full([block_q], float("-inf"), tl.float32)  # see weights.py
+    peak = tl.full([block_q], float("-inf"), tl.float32)
     l = tl.zeros([block_q], tl.float32)
     acc = tl.zeros([block_q, d_v], tl.float32)
 
@@ -65,45 +64,23 @@ def fp8_kernel(
             # A value's scale joins its key's weight, and is taken out again for that weight's sum.
             if by_column:
                 power = dots * k_scale[None, :] * q_unit[:, None] + log_v_scale[None, :]
-                p, m_tile = _masked_weights(power, visible(rows[:, None], cols[None, :], band))
+                seen = visible(rows[:, None], cols[None, :], band)
+                p, ratio, m, peak = weights.by_column(tl.where(seen, power, float("-inf")), m, peak)
                 l_tile = tl.sum(p * tl.load(V_SCALES + at + j + block)[None, :], 1)
             else:
-                p, m_tile = _weights(dots, q_unit * k_scale, log_v_scale)
+                slope, shift, ratio, m, peak = weights.shared_scale(
+                    tl.max(dots, 1), q_unit * k_scale, log_v_scale, m, peak
+                )
+                p = tl.exp2(dots * slope[:, None] - shift[:, None])
                 l_tile = tl.sum(p, 1) * tl.load(V_SCALES + at + j + block)
             v = V.load([batch, key_head, 0, j]).reshape(d_v, block).T
-            # Each tile's product starts from 0. Hopper's FP8 tensor cores keep too few bits of a
-            # running sum to be trusted with acc: thousands of small terms would vanish in it.
             pv = tl.dot(interleave_keys(p).to(tl.float8e4nv), v)
-            m_new = tl.maximum(m, m_tile)
-            base = tl.where(m_new == float("-inf"), 0.0, m_new) if by_column else m_new
-            alpha, beta = tl.exp2(m - base), tl.exp2(m_tile - base)
-            l = alpha * l + beta * l_tile
-            acc = alpha[:, None] * acc + beta[:, None] * pv
-            m = m_new
+            l = ratio * l + l_tile
+            acc = tl.fma(ratio[:, None], acc, pv)  # Triton would move a `+` into the product
 
     l = tl.where(l == 0, 1.0, l)  # a row that saw no key ends with o = 0 and lse = -inf
     tile.store(O, span, head, i, acc * (1 / l)[:, None])
     tl.store(LSE + flat_head * n_q + rows, (m + tl.log2(l)) * (1 / LOG2_E), mask=rows < n_q)
-
-
-@triton.jit
-def _weights(dots, unit, offset):
-    """`(p, m)` for one tile on its own, where `p` is `2 ** (dots * unit + offset - m)`."""
-    top = tl.max(dots, 1)
-    # The exponent below is one fused instruction, off by the rounding of top * unit. That would
-    # show with scores in the millions, so a row's are flattened to HUGE at the most.
-    flat = tl.minimum(unit, HUGE / tl.abs(top))
-    return tl.exp2(dots * flat[:, None] - (top * flat - LIFT)[:, None]), top * unit + offset - LIFT
-
-
-@triton.jit
-def _masked_weights(power, seen):
-    """The same for `2 ** (power - m)`, with 0 where a key is not seen."""
-    power = tl.where(seen, power, float("-inf"))
-    top = tl.max(power, 1)
-    # Beside a huge maximum the lift would be rounded, and could carry a weight out of e4m3's range.
-    m = top - tl.where(tl.abs(top) < HUGE, LIFT, 0.0)
-    return tl.exp2(power - tl.where(m == float("-inf"), 0.0, m)[:, None]), m
 
 
 def forward(
@@ -115,8 +92,8 @@ def forward(
     on_hopper = runtime.target(q.get_device()).capability == 90
     tiles, registers = setting or (HOPPER if on_hopper else ELSEWHERE)
     n_tiles = -(-n_q // tiles.block_q)
-    o = memory.writable(q, v.shape[3], Options())
-    lse = q.new_empty((batch, heads, n_q), dtype=torch.float32)
+    o = fresh(memory.writable(q, v.shape[3], Options()))
+    lse = fresh(q.new_empty((batch, heads, n_q), dtype=torch.float32))
     launch(
         fp8_kernel, batch * heads * n_tiles, q, tiles,
         memory.describe(x.q8, tiles.block_q, None),

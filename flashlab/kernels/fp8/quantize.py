@@ -9,6 +9,7 @@ from torch import Tensor
 
 from flashlab.kernels.launch import Tiles, launch
 from flashlab.kernels.portable import memory, tile
+from flashlab.kernels.replay import fresh
 from flashlab.kernels.variants import packed
 
 BLOCK = 128  # keys in a tile, which share a scale if they can
@@ -41,18 +42,30 @@ def interleave_keys(x):
     return x.reshape(rows, cols // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(rows, cols)
 
 
-@triton.jit(do_not_specialize=("heads", "n_tiles"))
+@triton.jit
+def _divided(x, by):
+    """`x / by[:, None]`, correctly rounded: `/` is approximate, and would move ties.
+
+    It divides once for each row. The remainder then mends each product, as in Markstein's method.
+    """
+    by, inverse = by[:, None], tl.math.div_rn(1.0, by)[:, None]
+    rough = x * inverse
+    return tl.fma(tl.fma(-by, rough, x), inverse, rough)
+
+
+@triton.jit(do_not_specialize=("heads", "n_tiles", "key_heads", "n_k"))
 def quantize_kernel(
-    X, X8, SCALES, FOLDED, SHARED_UNTIL, SIGNS, HEAD_SCALES, sign, heads, n_tiles,
-    block: tl.constexpr,
+    X, X8, SCALES, FOLDED, SHARED_UNTIL, MATRIX, HEAD_SCALES, sign, heads, n_tiles,
+    START, key_heads, n_k, block: tl.constexpr,
 ):  # fmt: skip
+    if START is not None:  # this launch comes first, so it readies `SHARED_UNTIL` for the others
+        tl.store(START + tl.program_id(0), n_k, mask=tl.program_id(0) < key_heads)
     batch, head, index = tile.locate(heads, n_tiles)
     span = packed.Span(batch, 0, 0, 0)
     x = tile.load(X, span, head, index * block)
-    if SIGNS is not None:
-        signs = SIGNS.load([0, 0, 0, 0])
-        x = tl.dot(x, signs.reshape(x.shape[1], x.shape[1]))
-    x = x.to(tl.float32)
+    # Even by the identity. A product leaves each row with four threads, and what follows is then
+    # over twice as fast.
+    x = tl.dot(x, MATRIX.load([0, 0, 0, 0]).reshape(x.shape[1], x.shape[1]))
     first, rows = tl.program_id(0).to(tl.int64) * block, tl.arange(0, block)
     largest = tl.max(tl.abs(x), 1)
     scale = tl.maximum(largest * (1 / 448), TINY if FOLDED is None else TINY_FOR_V)
@@ -62,10 +75,10 @@ def quantize_kernel(
         shared = 64 * tl.sum(tl.where(rows == 0, scale, 0.0))
         fits = (scale <= shared) & (scale >= shared * (1 / 2048)) | (largest == 0)
         scale = tl.where(fits, shared, scale)
-        if tl.min(fits.to(tl.int32)) == 0:
-            tl.atomic_min(SHARED_UNTIL + batch * heads + head, index * block, sem="relaxed")
+        UNTIL = SHARED_UNTIL + batch * heads + head + tl.zeros_like(rows)
+        tl.atomic_min(UNTIL, index * block, mask=~fits, sem="relaxed")
     tl.store(SCALES + first + rows, scale)
-    x = tl.math.div_rn(x, (scale * sign)[:, None])  # `/` is approximate, and would move ties
+    x = _divided(x, scale * sign)
     if FOLDED is not None:
         tl.store(FOLDED + 2 * first + rows, tl.log2(scale))
         tl.store(FOLDED + 2 * first + block + rows, 1 / scale)
@@ -77,33 +90,33 @@ def quantize_kernel(
 
 def quantize(
     x: Tensor,
-    signs: Tensor | None,
+    matrix: Tensor,
     block_scales: bool,
     shared_until: Tensor | None = None,
     sign: float = 1.0,
     turned: bool = False,
+    start: tuple[Tensor | None, int, int] = (None, 0, 0),
 ) -> tuple[Tensor, Tensor]:
-    """`(x8, scales)` for `sign * x @ signs`. `turned` gives both as `Quantized` holds v's.
+    """`(x8, scales)` for `sign * x @ matrix`. `turned` gives both as `Quantized` holds v's.
 
     Given `shared_until`, a tile's rows share a scale, and it is lowered where they cannot.
+    `start` is such a tensor to fill on the way, its size, and the number of keys.
     """
     batch, heads, n, d = x.shape
     n_tiles, d = -(-n // BLOCK), max(32, memory.padded_dim(d))  # an FP8 product sums 32
     shape = (d, n_tiles * BLOCK) if turned else (n_tiles * BLOCK, d)
-    x8 = x.new_empty((batch, heads, *shape), dtype=torch.float8_e4m3fn)
-    scales = x.new_empty((batch, heads, n_tiles * BLOCK), dtype=torch.float32)
-    folded = scales.new_empty((batch, heads, n_tiles, 2, BLOCK)) if turned else None
+    x8 = fresh(x.new_empty((batch, heads, *shape), dtype=torch.float8_e4m3fn))
+    scales = fresh(x.new_empty((batch, heads, n_tiles * BLOCK), dtype=torch.float32))
+    folded = fresh(scales.new_empty((batch, heads, n_tiles, 2, BLOCK))) if turned else None
     source = memory.describe(memory.readable(x), BLOCK, None, d)
     target = memory.describe(x8, d if turned else BLOCK, None, BLOCK if turned else d)
-    matrix = None
-    if signs is not None:
-        matrix = memory.describe(memory.readable(signs[None, None]), d, None, d)
+    square = memory.describe(memory.readable(matrix), d, None, d)
 
     def once(head_scales: Tensor | None) -> None:
         launch(
-            quantize_kernel, batch * heads * n_tiles, x, Tiles(BLOCK, BLOCK, 8, 1),
-            source, target, scales, folded, shared_until if block_scales else None, matrix,
-            head_scales, sign, heads, n_tiles, BLOCK,
+            quantize_kernel, batch * heads * n_tiles, x, Tiles(BLOCK, BLOCK, 4, 1),
+            source, target, scales, folded, shared_until if block_scales else None, square,
+            head_scales, sign, heads, n_tiles, *start, BLOCK,
         )  # fmt: skip
 
     once(None)
@@ -113,14 +126,15 @@ def quantize(
 
 
 def quantize_all(
-    q: Tensor, k: Tensor, v: Tensor, signs: Tensor | None, block_scales: bool, scale: float
+    q: Tensor, k: Tensor, v: Tensor, signs: Tensor, same: Tensor, block_scales: bool, scale: float
 ) -> Quantized:
-    """`signs` is a rotation times the square root of its size, or None for no rotation."""
-    shared_until = k.new_full(k.shape[:2], k.shape[2], dtype=torch.int32)
+    """q and k are multiplied by `signs`, and v by `same`, the identity. Both are `(1, 1, d, _)`."""
+    shared_until = fresh(k.new_empty(k.shape[:2], dtype=torch.int32))
+    start = shared_until, shared_until.numel(), k.shape[2]
     return Quantized(
-        *quantize(q, signs, block_scales, sign=-1.0 if scale < 0 else 1.0),
+        *quantize(q, signs, block_scales, sign=-1.0 if scale < 0 else 1.0, start=start),
         *quantize(k, signs, block_scales, shared_until),
-        *quantize(v, None, block_scales, shared_until, turned=True),
+        *quantize(v, same, block_scales, shared_until, turned=True),
         shared_until,
-        abs(scale) / (1 if signs is None else signs.shape[1]),
+        abs(scale),
     )

@@ -69,3 +69,25 @@ def record(cls: type) -> Any:
 def no_hoist(x):
     """`x`, in a way that stops the compiler from moving what depends on it out of a loop."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.int32, False, 1)
+
+
+@gluon.jit
+def to_words(x):
+    """An operand's floats in e4m3, each four in the place of the first. The other three are unused.
+
+    Round a loop, Triton would carry each byte in a register of its own, at three instructions each.
+    """
+    code: gl.constexpr = """{
+        .reg .b16 low, high;
+        cvt.rn.satfinite.e4m3x2.f32 low, $5, $4;
+        cvt.rn.satfinite.e4m3x2.f32 high, $7, $6;
+        mov.b32 $0, {low, high};
+    }"""
+    return gl.inline_asm_elementwise(code, "=r,=r,=r,=r,r,r,r,r", [x], gl.int32, True, 4)
+
+
+@gluon.jit
+def from_words(words):
+    """The e4m3 operand that `to_words` made. This costs nothing."""
+    x = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [words], gl.int8, True, 4)
+    return x.to(gl.float8e4nv, bitcast=True)

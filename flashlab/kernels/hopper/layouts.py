@@ -10,20 +10,22 @@ HELD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
 @gluon.constexpr_function
-def product_layout(columns: int) -> Any:
+def product_layout(columns: int, bits: int = 16) -> Any:
     """How the tensor cores leave a product: each warp has 16 rows, and 4 threads share a row."""
-    return gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], instr_shape=[16, columns, 256 // bits])
 
 
 @gluon.jit
-def accumulator(rows: gl.constexpr, columns: gl.constexpr):
-    return gl.zeros([rows, columns], gl.float32, product_layout(columns))
+def accumulator(rows: gl.constexpr, columns: gl.constexpr, bits: gl.constexpr = 16):
+    """For a product of numbers that have this many bits."""
+    return gl.zeros([rows, columns], gl.float32, product_layout(columns, bits))
 
 
 @gluon.jit
 def product(a, b):
     """Start `a @ b` on the tensor cores. `warpgroup_mma_wait` turns what this returns into it."""
-    return warpgroup_mma(a, b, accumulator(a.shape[0], b.shape[1]), use_acc=False, is_async=True)
+    acc = accumulator(a.shape[0], b.shape[1], b.dtype.primitive_bitwidth)
+    return warpgroup_mma(a, b, acc, use_acc=False, is_async=True)
 
 
 @gluon.jit

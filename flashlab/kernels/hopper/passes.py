@@ -27,16 +27,16 @@ class _Descriptor(TensorDescriptor):
 
     def __init__(self, base: Tensor, shape: Any, strides: Any, block_shape: list[int]) -> None:
         self.base, self.shape, self.strides, self.block_shape = base, shape, strides, block_shape
-        self.layout = _layout(base.element_size(), len(shape))
+        self.layout = _layout(base.element_size(), len(shape), block_shape[-1])
 
 
 @functools.cache
-def _layout(size: int, rank: int) -> Any:
+def _layout(size: int, rank: int, columns: int) -> Any:
     """In shared memory, a tile's rows are shuffled 16 bytes at a time, so no two share a bank."""
-    return gl.NVMMASharedLayout(0 if size == 4 else 128, 8 * size, rank)
+    return gl.NVMMASharedLayout(0 if size == 4 else min(size * columns, 128), 8 * size, rank)
 
 
-def _describe(x: Tensor, rows: int, columns: int, count: int | None = None) -> _Descriptor:
+def describe(x: Tensor, rows: int, columns: int, count: int | None = None) -> _Descriptor:
     """As `memory.describe`."""
     if count is None:
         return _Descriptor(x, tuple(x.shape), x.stride(), [1, 1, rows, columns])
@@ -60,12 +60,12 @@ def forward(
     panel = d if d <= 128 else 64
     launch(
         forward_kernel, work.programs, q, Tiles(plan.block_q, plan.block_k, 4, 1),
-        _describe(memory.readable(q), 64, panel, count),
-        _describe(memory.readable(k), plan.block_k, panel, count),
-        _describe(memory.readable(v), plan.block_k, d_o, count),
-        _describe(o, 64, d_o if d <= 128 else d_o // 2, count),
+        describe(memory.readable(q), 64, panel, count),
+        describe(memory.readable(k), plan.block_k, panel, count),
+        describe(memory.readable(v), plan.block_k, d_o, count),
+        describe(o, 64, d_o if d <= 128 else d_o // 2, count),
         lse, _extras(options), float(scale), heads // key_heads, plan, d // panel, *work.arguments,
-        maxnreg=_registers(plan.groups),
+        maxnreg=registers(plan.groups),
     )  # fmt: skip
     return Saved(memory.unpadded(o, options), lse, None)
 
@@ -111,13 +111,13 @@ def backward(
     panel = plan.d // plan.panels
     launch(
         backward_kernel, work.programs, q, shape,
-        _describe(q, block_q, panel, count), _describe(k, block_k, panel, count),
-        _describe(v, 64, plan.d_v, count), _describe(do, block_q, plan.d_v, count),
+        describe(q, block_q, panel, count), describe(k, block_k, panel, count),
+        describe(v, 64, plan.d_v, count), describe(do, block_q, plan.d_v, count),
         _Descriptor(stats, (blocks * 3 * block_q,), (1,), [block_q]), largest, dq_sums,
         _Descriptor(dq_sums, (blocks * plan.shares * rows, columns), (columns, 1), [rows, columns]),
-        flags, _describe(dk, 64, panel, count), _describe(dv, 64, plan.d_v, count),
+        flags, describe(dk, 64, panel, count), describe(dv, 64, plan.d_v, count),
         _extras(options._replace(sinks=None)), options.scale,
-        group // copies, copies, slots, blocks, plan, *work.arguments, maxnreg=_registers(2),
+        group // copies, copies, slots, blocks, plan, *work.arguments, maxnreg=registers(2),
     )  # fmt: skip
     dq = fresh(memory.writable(q, d_q, options))
     launch(
@@ -136,6 +136,6 @@ def _extras(options: Options) -> scores.Extras:
     return scores.extras(options if options.mask is None else options._replace(mask=None))
 
 
-def _registers(groups: int) -> int:
+def registers(groups: int) -> int:
     """For each thread at launch, before the loader's warp group gives its share to the others."""
     return 65536 // (128 * (groups + 1)) // 8 * 8

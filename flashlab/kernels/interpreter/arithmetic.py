@@ -1,4 +1,4 @@
-"""Where numpy's arithmetic is not a GPU's: NaN, booleans, and casts that are out of range."""
+"""Where numpy's arithmetic is not a GPU's: NaN, booleans, fma, and casts out of range."""
 
 import dataclasses
 from typing import Any
@@ -24,6 +24,13 @@ def install() -> None:
     # Of a number and NaN, a GPU takes the number.
     InterpreterBuilder.create_minnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmin)
     InterpreterBuilder.create_maxnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmax)
+
+    @around(InterpreterBuilder, "create_fma")
+    def _(original: Any, builder: Any, x: Any, y: Any, z: Any) -> TensorHandle:
+        if z.data.dtype != np.float32:
+            return original(builder, x, y, z)
+        exact = x.data.astype(np.float64) * y.data  # numpy would round the product as well
+        return TensorHandle((exact + z.data).astype(np.float32), z.dtype.scalar)
 
     def by_zero(original: Any, builder: Any, a: Any, b: Any) -> TensorHandle:
         result = original(builder, a, b)  # numpy gives 0, on which a kernel could come to rely

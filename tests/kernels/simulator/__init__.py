@@ -23,6 +23,7 @@ from flashlab.kernels import runtime
 from tests.kernels.simulator import language, machine
 
 SIMULATED = (
+    "flashlab.kernels.fp8",
     "flashlab.kernels.hopper",
     "flashlab.kernels.variants",
     "flashlab.kernels.portable",

@@ -136,6 +136,7 @@ MEANT = {
     "Mod": lambda a, b: a - truncating(a, b) * b,
     "Invert": lambda x: not x if isinstance(x, bool) else ~x,
     "to": lambda x: functools.partial(cast, x),
+    "primitive_bitwidth": lambda dtype: 8 * dtype.itemsize,
     "type": lambda x: SimpleNamespace(layout=None),
 }
 
@@ -220,6 +221,8 @@ MODULES = {
         sync_warps=nothing,
         fence_async_global=nothing,
         no_hoist=lambda x: x,
+        to_words=lambda x: x.clamp(-448, 448).to(torch.float8_e4m3fn),
+        from_words=lambda x: x,
         record=dataclass,
     ),
 }
