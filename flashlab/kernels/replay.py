@@ -90,8 +90,8 @@ def _record(kind: Hashable, given: Sequence[Tensor], work: Callable[[], Results]
         this_thread.tensors = this_thread.launches = None
     known = set(map(id, tensors))
     if len(known) == len(tensors) and all(each.compiled for each in launches):
-        used = [x for x in _listed(results) if x is not None]
-        used += [x for each in launches for x in _tensors(each.args)]
+        used = [x for each in launches for x in _tensors(each.args)]
+        used += [x for x in _listed(results) if x is not None]
         whole = launches and known.issuperset(map(id, used))
         recording = _Recording(given, tensors[len(given) :], launches, results) if whole else None
         _keep(_recordings, kind, recording, KINDS)

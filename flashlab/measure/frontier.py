@@ -31,7 +31,9 @@ class Shape(NamedTuple):
 
 
 FP8_SHAPES = [Shape(d, n, c) for d in (64, 128) for c in (False, True) for n in (1024, 4096, 16384)]
-FP8_CONTENDERS = "portable bfloat16", "hopper bfloat16", "FP8 kernel alone", "FP8 with quantising"
+FP8_CONTENDERS = (
+    "portable bfloat16", "portable FP8", "hopper bfloat16", "hopper FP8", "FP8 with quantising"
+)  # fmt: skip
 
 IDEA_SHAPES = [Shape(d, n) for d in (64, 128) for n in (4096, 16384)]
 ONE_PRODUCT = "rescale by one TF32 product, unguarded"  # not verified: the idea at its cheapest
@@ -66,7 +68,7 @@ class Timing:
 class Frontier(Recording):
     """What `tools/recorders/record_frontier.py` writes."""
 
-    fp8: list[Timing]  # FP8_CONTENDERS on FP8_SHAPES, the kernel alone in several tiles
+    fp8: list[Timing]  # FP8_CONTENDERS on FP8_SHAPES, the portable FP8 kernel in several tiles
     ideas: list[Timing]  # IDEAS on IDEA_SHAPES, each in several tiles
     # Relative errors of `o`, by their norms.
     errors: dict[str, dict[str, float]]  # by kind of input, then by what is set against what

@@ -189,28 +189,29 @@ def remedies(errors: Mapping[str, Mapping[str, float]]) -> Picture:
 
 def speeds(run: Frontier, causal: bool) -> Picture:
     """Each contender's median speed as a bar, and each of its rounds as a dot."""
-    portable, hopper, alone, whole = FP8_CONTENDERS
+    portable, portable_fp8, hopper, hopper_fp8, whole = FP8_CONTENDERS
     colours: dict[str, ColorType] = {
-        portable: style.SKY,
-        alone: style.OUTPUT,
-        whole: style.tint(style.OUTPUT, 0.45),
+        portable: style.tint(style.Q, 0.5),
+        portable_fp8: style.tint(style.OUTPUT, 0.5),
         hopper: style.Q,
+        hopper_fp8: style.OUTPUT,
+        whole: style.SKY,
     }
     head_dims = sorted({shape.head_dim for shape in FP8_SHAPES})
     lengths = sorted({shape.length for shape in FP8_SHAPES})
-    gains = [run.speedup(alone, portable, Shape(d, lengths[-1], causal)) for d in head_dims]
+    gains = {d: run.speedup(whole, hopper, Shape(d, lengths[-1], causal)) for d in head_dims}
     said = " and ".join(
-        f"{round(20 * (gain - 1)) / 20:.0%} at d = {d}"
-        for gain, d in zip(gains, head_dims, strict=True)
+        f"{'gains' if gain > 1 else 'loses'} {abs(gain - 1):.0%} at d = {d}"
+        for d, gain in gains.items()
     )
-    picture = Picture(f"On the longest inputs, FP8 gains about {said}", 3.8)
+    picture = Picture(f"With all counted, on the longest inputs FP8 {said}", 3.8)
     panels = picture.panels(len(head_dims), sharey=True)
     for ax, head_dim in zip(panels, head_dims, strict=True):
         for group, length in enumerate(lengths):
             shape = Shape(head_dim, length, causal)
             for place, (name, colour) in enumerate(colours.items()):
-                timing, x = run.timing(name, shape), group + 0.21 * (place - 1.5)
-                ax.bar(x, timing.tflops, 0.2, color=colour)
+                timing, x = run.timing(name, shape), group + 0.17 * (place - 2)
+                ax.bar(x, timing.tflops, 0.16, color=colour)
                 rounds = [shape.flops / ms / 1e9 for ms in timing.rounds]
                 ax.plot([x] * len(rounds), rounds, ".", color=style.INK, ms=3.5)
         ax.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths])

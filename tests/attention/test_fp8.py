@@ -203,10 +203,9 @@ def test_they_agree_where_some_tokens_keep_their_own_scales(kernel, seed, causal
 def test_they_agree_where_tiles_lie_far_above_and_below_each_other(kernel, seed, causal):
     """Past `weights.DEEPEST` a tile keeps the scale of those before it."""
     q, k, v = qkv(600, 700, 64, dtype=torch.bfloat16, seed=seed)
-    levels = torch.randn(6, generator=torch.Generator().manual_seed(seed)) * 15
-    q[..., 0], k[..., 0] = 8, levels.repeat_interleave(128)[:700]
-    v[..., 256:384, :] *= 1e-12
-    assert_twins_agree(kernel, q, k, v, causal=causal, rotate=False)
+    levels = torch.randperm(6, generator=torch.Generator().manual_seed(seed)) * -8.0
+    v *= levels.exp2().repeat_interleave(128)[:700, None].to(v)
+    assert_twins_agree(kernel, q, k, v, causal=causal)
 
 
 @pytest.mark.gpu

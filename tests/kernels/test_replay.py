@@ -4,6 +4,7 @@ import ctypes
 import gc
 import threading
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -135,6 +136,32 @@ def test_no_tensor_is_kept_alive_and_few_recordings_are():
     assert len(replay._recordings) <= replay.KINDS
 
 
+def test_what_a_longer_call_does_not_return_goes_in_one_allocation(monkeypatch):
+    attend, sizes, empty = Pass(), [], torch.empty_strided
+    monkeypatch.setattr(
+        torch, "empty_strided", lambda *x, **y: sizes.append(x[0]) or empty(*x, **y)
+    )
+
+    def twice(q, k, v):
+        o, lse, _ = attend(q, k, v)
+        return attend(o, lse, v).o
+
+    for _ in range(3):
+        _, k, v = given = qkv()
+        torch.testing.assert_close(replay.repeat(0, given, partial(twice, *given)), k + v)
+    assert attend.runs == 2
+    assert sizes == [(4,), (3 * replay.ALIGNMENT,)] * 2
+
+
+def test_a_pass_is_still_replayed_inside_a_call_that_cannot_be():
+    attend = Pass()
+    for _ in range(4):
+        q, k, _ = given = qkv()
+        found = replay.repeat(0, given, lambda given=given: -attend(*given).o)
+        torch.testing.assert_close(found, -q - k)
+    assert attend.runs == 2
+
+
 def both_passes(q, k, v, **options):
     leaves = [x.detach().requires_grad_() for x in (q, k, v)]
     o, lse = flashlab.flash_attention(*leaves, return_lse=True, **options)
@@ -158,7 +185,7 @@ def test_a_replay_on_a_gpu_gives_the_same_bits(n_q, n_k, d, options, replayed):
     for _ in range(3):
         both_passes(*map(torch.randn_like, qkv), **options)
     again = both_passes(*qkv, **options)
-    assert len(replay._recordings) == replayed
+    assert len(list(filter(None, replay._recordings.values()))) == replayed
     replay.forget()
     first = both_passes(*qkv, **options)
     if not options.get("deterministic"):
@@ -179,3 +206,19 @@ def test_a_replay_follows_the_stream_the_thread_and_a_graph():
     graph.replay()
     assert len(found) == 4
     assert all(torch.equal(2 * o, captured) for o in found)
+
+
+@pytest.mark.gpu
+def test_a_call_that_is_replayed_whole_still_heeds_what_is_around_it():
+    q, k, v = (x.clone() for x in torch.randn(3, 1, 2, 128, 64, device="cuda"))
+    attend = partial(flashlab.flash_attention, causal=True)
+    first, _ = attend(q, k, v), attend(q, k, v)
+    assert torch.equal(attend(q, k, v), first)
+    with pytest.raises(TypeError, match="causal"):
+        attend(q, k, v, causal=1)
+    with pytest.raises(ValueError, match="k is on cpu"):
+        attend(q, k.cpu(), v)
+    with torch.autocast("cuda"):
+        assert attend(q, k, v).dtype == torch.float16
+    assert not torch.equal(*(attend(q, k, v, dropout_p=0.5) for _ in range(2)))
+    assert attend(q, k.requires_grad_(), v).requires_grad

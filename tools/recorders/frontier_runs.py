@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from flashlab.attention.flash import flash_attention
-from flashlab.attention.forward_only import fp8_attention, rotation_signs
+from flashlab.attention.forward_only import fp8_attention, matrices
 from flashlab.attention.verified import Reference
 from flashlab.bench.meters import Meter
 from flashlab.bench.rounds import BUDGET_MS, require_right, running_order
@@ -33,20 +33,23 @@ Contenders = Callable[[Tensor, Tensor, Tensor, bool], Calls]
 
 
 def fp8_calls(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Calls:
+    from flashlab.kernels.fp8 import hopper as gluon
     from flashlab.kernels.fp8.forward import Setting, forward
     from flashlab.kernels.fp8.quantize import quantize_all
 
-    portable, hopper, alone, whole = frontier.FP8_CONTENDERS
-    x = quantize_all(q, k, v, rotation_signs(q.shape[3], q.dtype, q.device), True, _scale(q))
+    portable, portable_fp8, hopper, hopper_fp8, whole = frontier.FP8_CONTENDERS
+    d = q.shape[3]
+    x = quantize_all(q, k, v, *matrices(d, d, True, q.dtype, q.device), True, _scale(q) / d)
     calls: Calls = {
         (portable, ""): partial(flash_attention, q, k, v, causal=causal, backend="triton"),
-        (whole, ""): partial(fp8_attention, q, k, v, causal=causal, backend="triton"),
+        (whole, ""): partial(fp8_attention, q, k, v, causal=causal),
     }
     if q.is_cuda and torch.cuda.get_device_capability() == (9, 0):
         calls[hopper, ""] = partial(flash_attention, q, k, v, causal=causal, backend="hopper")
+        calls[hopper_fp8, ""] = partial(_o, gluon.forward, x, q, v, causal)
     for tiles, registers in FP8_TILES:
         name = describe(tiles) + (f", {registers} registers" if registers else "")
-        calls[alone, name] = partial(_o, forward, x, q, v, causal, Setting(tiles, registers))
+        calls[portable_fp8, name] = partial(_o, forward, x, q, v, causal, Setting(tiles, registers))
     return calls
 
 

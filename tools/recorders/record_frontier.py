@@ -25,7 +25,7 @@ TIMED = (
     "events, with the L2 cache flushed before each call."
 )
 METHOD = {
-    "fp8": f"{TIMED} With quantising is fp8_attention, with block scales and the rotation.",
+    "fp8": f"{TIMED} With quantising is fp8_attention with its defaults. The others have none.",
     "ideas": f"{TIMED} No mask.",
     "errors": f"bfloat16 inputs of shape {ERROR_SHAPE}, no mask. Outliers: one entry in 1,000 of "
     "q, k and v has N(0, 100) added.",
@@ -42,8 +42,8 @@ def errors(device: torch.device) -> dict[str, dict[str, float]]:
     for kind, draw in (("normal", torch.randn), ("outliers", frontier.with_outliers)):
         q, k, v = draw(3, *ERROR_SHAPE).to(device, torch.bfloat16)
         right = naive_attention(q.double(), k.double(), v.double())
-        kernel, twin = (fp8_attention(q, k, v, backend=name) for name in ("triton", "torch"))
-        plain = fp8_attention(q, k, v, rotate=False, block_scales=False, backend="triton")
+        kernel, twin = (fp8_attention(q, k, v, backend=name) for name in ("auto", "torch"))
+        plain = fp8_attention(q, k, v, rotate=False, block_scales=False)
         found[kind] = {
             "kernel against PyTorch": relative_error(kernel, twin),
             "kernel against float64": relative_error(kernel, right),

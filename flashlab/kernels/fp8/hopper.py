@@ -108,10 +108,10 @@ def whole_steps(shared, q, scales, state, n, whole, turn, g: gl.constexpr):
         s = mma_wait(1, deps=[s_soon])
         unit = scales[0] * k_scale
         slope, shift, ratio, m, peak = weights.shared_scale(gl.max(s, 1), unit, offset, m, peak)
-        arrive(shared.turns.index(1 - g))
         # For the next step. As in bfloat16, it keeps the assembler from lifting the wait below.
         shared.k.wait(n + gl.minimum(t + 1, whole - 1))
         pv, shift = mma_wait(0, deps=[pv_soon, shift])
+        arrive(shared.turns.index(1 - g))
         acc = times(acc, ratio_before) + pv
         p = gl.exp2(s * slope[:, None] - shift[:, None])
         words, l = rounded(p, acc), times(l, ratio) + thread_sums(p) * inverse

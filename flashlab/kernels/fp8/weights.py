@@ -35,7 +35,9 @@ def shared_scale(top, unit, offset, m, peak):
     """
     # That exponent is one fused instruction, off by the rounding of top * slope. It would show
     # with scores in the millions, so a row's are flattened to HUGE at the most.
-    slope = tl.minimum(unit, HUGE / tl.abs(top))
+    rough: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"  # `/` would keep every weight waiting
+    inverse = tl.inline_asm_elementwise(rough, "=r,r", [tl.abs(top)], tl.float32, True, 1)
+    slope = tl.minimum(unit, HUGE * inverse)
     m_tile = top * unit + (offset - LIFT)
     ratio, m, peak = advance(m, peak, m_tile)
     return slope, top * slope - LIFT + (m - m_tile), ratio, m, peak

@@ -108,7 +108,9 @@ def truncating(a, b):
     return elementwise(functools.partial(torch.div, rounding_mode="trunc"))(a, b)
 
 
-def unpack(text, constraints, args, dtype, is_pure, pack):
+def assembly(text, constraints, args, dtype, is_pure, pack):
+    if text.startswith("rcp."):
+        return 1 / args[0]
     assert text.startswith("shl.b32 $0, $2, 16;")
     return args[0].to(dtype)
 
@@ -175,7 +177,7 @@ gl = SimpleNamespace(
     store=store,
     atomic_add=atomic(operator.add),
     atomic_xchg=atomic(lambda before, value: value),
-    inline_asm_elementwise=unpack,
+    inline_asm_elementwise=assembly,
     allocate_shared_memory=lambda dtype, shape, layout: Shared(
         machine.poison(torch.empty(shape, dtype=dtype))
     ),
