@@ -59,7 +59,7 @@ def test_bench_writes_results_and_a_plot(tmp_path):
         assert plot.format == "PNG"
 
 
-@pytest.mark.parametrize("earlier", ["v1.2.json", "v1.2.png"])
+@pytest.mark.parametrize("earlier", ["v1.2.json", "v1.2.png", "v1.2.partial.json"])
 def test_bench_keeps_earlier_results(earlier):
     Path(earlier).write_text("earlier", encoding="utf-8")
     done = run("bench", "--cpu", "--out", "v1.2")
@@ -72,6 +72,24 @@ def test_bench_replaces_them_when_told_to():
     Path("run.json").write_text("earlier", encoding="utf-8")
     assert run("bench", "--cpu", "--out", "run.json", "--force").exit_code == 0
     assert load("run.json").device == "cpu"
+    assert sorted(os.listdir()) == ["run.json", "run.png"]
+
+
+def test_a_bench_that_is_cut_short_keeps_what_it_measured_and_spares_the_last_run(monkeypatch):
+    shapes, real = [Shape(1, 2, n, 8, False) for n in (32, 48)], benchmark._run_shape
+
+    def interrupted(shape, *args):
+        if shape == shapes[1]:
+            raise KeyboardInterrupt
+        return real(shape, *args)
+
+    monkeypatch.setattr(contenders, "CPU_GRID", shapes)
+    monkeypatch.setattr(benchmark, "_run_shape", interrupted)
+    Path("run.json").write_text("earlier", encoding="utf-8")
+    assert run("bench", "--cpu", "--out", "run", "--force", "--commit", "abc1234").exit_code == 1
+    kept = load("run.partial.json")
+    assert ({row.shape for row in kept.rows}, kept.commit) == ({shapes[0]}, "abc1234")
+    assert Path("run.json").read_text(encoding="utf-8") == "earlier"
 
 
 @pytest.mark.parametrize(

@@ -163,9 +163,7 @@ def _choose(backend: str, q: Tensor, v: Tensor, options: Options, in_fp8: bool) 
             return "torch"
         if _obstacle(q, v, options, in_fp8):
             return "torch"
-        # Small heads are nearly all softmax, where the portable kernel's three programs do better.
-        pays = in_fp8 and min(q.shape[-1], v.shape[-1]) > 64
-        return "hopper" if pays and not hopper.obstacle(q, v, options) else "triton"
+        return "hopper" if in_fp8 and not hopper.obstacle(q, v, options) else "triton"
     if backend != "torch":
         if runtime.mode() is runtime.Mode.MISSING:
             raise TritonMissing(runtime.MISSING)

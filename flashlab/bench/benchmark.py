@@ -32,10 +32,12 @@ def run(
     shapes: Sequence[Shape] | None = None,
     contenders: Sequence[Contender] | None = None,
     progress: Progress = lambda done, total, doing: None,
+    keep: Callable[[Results], None] = lambda so_far: None,
 ) -> Results:
     """Compare the contenders on "cuda" or "cpu". Each device has its own defaults.
 
     With the defaults, a GPU that runs the Triton kernels also gets the tasks beyond the grid.
+    `keep` is given the results so far, after each shape and each task.
     """
     tasks = {}
     if device == "cuda":
@@ -53,20 +55,8 @@ def run(
     steps = len(shapes) + len(tasks) + 1
     progress(0, steps, "ceilings")
     matmul_tflops, copy_tb_per_s = meter.ceilings(dtype)
-    rows: list[Row] = []
-    for i, shape in enumerate(shapes):
-        progress(i + 1, steps, str(shape))
-        meter.release()
-        rows += _run_shape(shape, contenders, dtype, meter, range(i * rounds, (i + 1) * rounds))
-    timings: list[Timing] = []
-    for i, (name, task) in enumerate(tasks.items()):
-        progress(len(shapes) + i + 1, steps, name)
-        meter.release()
-        timings += run_task(name, task, meter, 2 * rounds)
-    progress(steps, steps, "done")
-
     commit, dirty = provenance.commit()
-    return Results(
+    found = Results(
         card=provenance.device_name(meter.device),
         device=device,
         versions=provenance.versions(meter.device),
@@ -82,9 +72,21 @@ def run(
         ),
         matmul_tflops=matmul_tflops,
         copy_tb_per_s=copy_tb_per_s,
-        rows=tuple(rows),
-        timings=tuple(timings),
+        rows=(),
+        timings=(),
     )
+    for i, shape in enumerate(shapes):
+        progress(i + 1, steps, str(shape))
+        meter.release()
+        rows = _run_shape(shape, contenders, dtype, meter, range(i * rounds, (i + 1) * rounds))
+        keep(found := replace(found, rows=(*found.rows, *rows)))
+    for i, (name, task) in enumerate(tasks.items()):
+        progress(len(shapes) + i + 1, steps, name)
+        meter.release()
+        timings = run_task(name, task, meter, 2 * rounds)
+        keep(found := replace(found, timings=(*found.timings, *timings)))
+    progress(steps, steps, "done")
+    return found
 
 
 def run_task(

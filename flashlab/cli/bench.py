@@ -1,8 +1,9 @@
 """`flashlab bench`."""
 
-import dataclasses
+import contextlib
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -13,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from flashlab import __version__
 from flashlab.bench import benchmark
 from flashlab.bench.report import report
-from flashlab.measure.results import FLASHLAB, LESSON, PEERS, PORTABLE, save
+from flashlab.measure.results import FLASHLAB, LESSON, PEERS, PORTABLE, Results, save
 from flashlab.staging import check_writable
 
 
@@ -23,7 +24,7 @@ from flashlab.staging import check_writable
     metavar="PREFIX",
     default="flashlab-bench",
     show_default=True,
-    help="Write PREFIX.json and PREFIX.png.",
+    help="Write PREFIX.json and PREFIX.png. A run that is cut short leaves PREFIX.partial.json.",
 )
 @click.option("--force", is_flag=True, help="Replace those files if they exist.")
 @click.option("--cpu", is_flag=True, help="Measure the CPU even if there is a GPU.")
@@ -45,7 +46,19 @@ def bench(out: str, force: bool, cpu: bool, commit: str | None) -> None:
 
     if commit is not None and not re.fullmatch(r"[0-9a-fA-F]{7,64}(-dirty)?", commit):
         raise click.BadParameter(f"{commit!r} is not a commit's hash", param_hint="--commit")
-    data, plot = _outputs(out, force)
+    data, plot, partial = _outputs(out, force)
+
+    def labelled(results: Results) -> Results:
+        results = replace(results, versions={"flashlab": __version__, **results.versions})
+        if commit is None:
+            return results
+        clean = commit.removesuffix("-dirty")
+        return replace(results, commit=clean, dirty=clean != commit)
+
+    def keep(so_far: Results) -> None:
+        with contextlib.suppress(OSError):  # the last write says what is wrong, after the report
+            save(labelled(so_far), partial, overwrite=True)
+
     console = Console(highlight=False)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=1) as bar:
@@ -57,17 +70,14 @@ def bench(out: str, force: bool, cpu: bool, commit: str | None) -> None:
                 click.echo(f"{done}/{total} {doing}", err=True)
 
         device = "cuda" if torch.cuda.is_available() and not cpu else "cpu"
-        results = benchmark.run(device, progress=show)
-    results = dataclasses.replace(results, versions={"flashlab": __version__, **results.versions})
-    if commit is not None:
-        clean = commit.removesuffix("-dirty")
-        results = dataclasses.replace(results, commit=clean, dirty=clean != commit)
+        results = labelled(benchmark.run(device, progress=show, keep=keep))
     for part in report(results):
         console.print(part)
     try:
         save(results, data, overwrite=force)
         with plot.open("wb" if force else "xb") as file:
             file.write(speed(results, "both").png())
+        partial.unlink(missing_ok=True)
     except OSError as error:
         raise click.ClickException(f"The results could not be written: {error}") from None
     click.echo(f"Wrote {data} and {plot}")
@@ -77,15 +87,16 @@ def bench(out: str, force: bool, cpu: bool, commit: str | None) -> None:
         raise click.ClickException("flashlab's own attention was wrong or failed; see above.")
 
 
-def _outputs(prefix: str, force: bool) -> tuple[Path, Path]:
-    """The two files to write, once it is clear that they can be."""
+def _outputs(prefix: str, force: bool) -> tuple[Path, Path, Path]:
+    """The files to write, once it is clear that they can be."""
     if os.path.basename(prefix) in ("", ".", ".."):
         example = os.path.join(prefix, "run")
         raise click.BadParameter(f"it needs a file name, as in {example}", param_hint="--out")
-    data, plot = (Path(prefix.removesuffix(".json") + suffix) for suffix in (".json", ".png"))
+    suffixes = ".json", ".png", ".partial.json"
+    data, plot, partial = (Path(prefix.removesuffix(".json") + suffix) for suffix in suffixes)
     try:
         check_writable(data.parent)
-        for path in data, plot:
+        for path in data, plot, partial:
             if path.is_symlink() or path.exists():
                 if not force:
                     raise click.ClickException(
@@ -94,4 +105,4 @@ def _outputs(prefix: str, force: bool) -> tuple[Path, Path]:
                 path.open("ab").close()
     except OSError as error:
         raise click.ClickException(f"Cannot write {data} and {plot}: {error.strerror}") from None
-    return data, plot
+    return data, plot, partial
