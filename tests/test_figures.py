@@ -100,13 +100,11 @@ def test_off_the_grid():
 
 
 def test_fp8():
-    run, (portable, hopper, alone, whole) = frontier.recorded(), frontier.FP8_CONTENDERS
+    run, (_, _, hopper, _, whole) = frontier.recorded(), frontier.FP8_CONTENDERS
     for shape in frontier.FP8_SHAPES:
         row = f"| {shape.head_dim}{', causal' * shape.causal} | {shape.length:,} |"
-        row += f" {run.timing(portable, shape).tflops:.0f} |"
-        row += "".join(f" {run.speedup(x, portable, shape):.2f} |" for x in (alone, whole, hopper))
-        assert row in FRONTIER
-        assert run.speedup(hopper, whole, shape) > 0.95  # the page's "about as fast, or faster"
+        row += "".join(f" {run.timing(x, shape).tflops:.0f} |" for x in frontier.FP8_CONTENDERS)
+        assert f"{row} {run.speedup(whole, hopper, shape):.2f} |" in FRONTIER
     for kind, errors in run.errors.items():
         plain = errors["kernel with one scale and no rotation against float64"]
         cells = plain, errors["kernel against float64"], errors["kernel against PyTorch"]

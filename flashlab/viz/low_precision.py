@@ -195,7 +195,7 @@ def speeds(run: Frontier, causal: bool) -> Picture:
         portable_fp8: style.tint(style.OUTPUT, 0.5),
         hopper: style.Q,
         hopper_fp8: style.OUTPUT,
-        whole: style.SKY,
+        whole: style.V,
     }
     head_dims = sorted({shape.head_dim for shape in FP8_SHAPES})
     lengths = sorted({shape.length for shape in FP8_SHAPES})
@@ -204,7 +204,7 @@ def speeds(run: Frontier, causal: bool) -> Picture:
         f"{'gains' if gain > 1 else 'loses'} {abs(gain - 1):.0%} at d = {d}"
         for d, gain in gains.items()
     )
-    picture = Picture(f"With all counted, on the longest inputs FP8 {said}", 3.8)
+    picture = Picture(f"At length {lengths[-1]:,}, fp8_attention {said}", 4)
     panels = picture.panels(len(head_dims), sharey=True)
     for ax, head_dim in zip(panels, head_dims, strict=True):
         for group, length in enumerate(lengths):
@@ -218,7 +218,8 @@ def speeds(run: Frontier, causal: bool) -> Picture:
         ax.set(title=f"head dimension {head_dim}", xlabel="length")
         ax.grid(axis="y")
     panels[0].set_ylabel(f"TFLOP/s on {run.card}", size=9)
-    picture.key(colours, *panels[0].plot([], ".", color=style.INK, label="one round"), fontsize=8.5)
+    dot = panels[0].plot([], ".", color=style.INK, label="one round")
+    picture.key(colours, *dot, fontsize=8.5, ncols=3)
     return picture
 
 

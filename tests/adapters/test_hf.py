@@ -170,6 +170,16 @@ def test_gradient_checkpointing_builds_no_mask_either(reentrant, monkeypatch):
     assert_close(*gradients, "gradients")
 
 
+def test_a_mask_can_be_saved_for_training_after_one_was_made_in_inference_mode():
+    from flashlab.hf import masks
+
+    masks._shared_nan.cache_clear()
+    sizes = {"batch_size": 1, "q_length": 4, "kv_length": 4, "device": DEVICE}
+    with torch.inference_mode():
+        masks.describe(**sizes)
+    assert not masks.describe(**sizes).is_inference()
+
+
 def test_autocast_is_as_close_to_float32_as_eager_is():
     (model, reference), inputs = pair("llama"), batch()
     exact = reference(**inputs).logits

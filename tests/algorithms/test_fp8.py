@@ -43,6 +43,28 @@ def test_triton_rounds_the_same_way():
     assert torch.equal(found.cpu(), fp8.round_to_fp8(x))
 
 
+@pytest.mark.triton
+def test_the_kernels_division_is_correctly_rounded():
+    """It needs an fma that rounds once, in the interpreter too."""
+    runtime.require()
+    import triton
+    import triton.language as tl
+
+    from flashlab.kernels.fp8.quantize import _divided
+
+    @triton.jit
+    def divide(X, BY, divided: tl.constexpr):
+        rows = tl.arange(0, 64)
+        at = X + rows[:, None] * 64 + rows[None, :]
+        tl.store(at, divided(tl.load(at), tl.load(BY + rows)))
+
+    torch.manual_seed(0)
+    x, by = torch.randn(64, 64), (10 * torch.randn(64)).exp()
+    found = x.to(DEVICE, copy=True)
+    divide[(1,)](found, by.to(DEVICE), _divided)
+    assert torch.equal(found.cpu(), x / by[:, None])
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_quantising_is_off_by_half_a_step_at_most(seed):
     torch.manual_seed(seed)

@@ -1,5 +1,7 @@
 """What lesson 14's prose says of the recorded run, and of errors that its cells do not print."""
 
+import statistics
+
 import pytest
 import torch
 
@@ -10,7 +12,7 @@ from flashlab.measure.frontier import FP8_SHAPES, relative_error, with_outliers
 from tests.course.helpers import define, notebook
 
 RUN = frontier.recorded()
-PORTABLE, HOPPER, ALONE, WHOLE = frontier.FP8_CONTENDERS
+PORTABLE, PORTABLE_FP8, HOPPER, HOPPER_FP8, WHOLE = frontier.FP8_CONTENDERS
 
 
 @pytest.fixture(scope="module")
@@ -29,38 +31,32 @@ def clearly_ahead(fast, slow, shape):
 
 
 @pytest.mark.parametrize("shape", FP8_SHAPES, ids=str)
-def test_fp8_pays_at_head_dim_128_and_hardly_at_64(shape):
-    gain = RUN.speedup(ALONE, PORTABLE, shape)
+def test_fp8_pays_at_head_dim_128_and_less_in_the_better_kernel(shape):
+    pairs = (PORTABLE_FP8, PORTABLE), (HOPPER_FP8, HOPPER)
+    portable, hopper = (RUN.speedup(*pair, shape) for pair in pairs)
     if shape.head_dim == 128:
-        assert 1.2 < gain < 1.7
-        assert clearly_ahead(ALONE, PORTABLE, shape)
+        assert all(clearly_ahead(*pair, shape) for pair in pairs)
+        assert hopper < 1.25 < 1.4 < portable < 1.7
     else:
-        assert 0.95 < gain < 1.2
+        assert hopper < 1 < portable < 1.15
 
 
-def test_only_long_inputs_repay_quantising():
+def test_only_the_longest_input_at_head_dim_128_repays_quantising():
     for shape in FP8_SHAPES:
-        if shape.length == 1024:
-            assert clearly_ahead(PORTABLE, WHOLE, shape)
-        elif shape.length == 16384 and shape.head_dim == 128:
-            assert clearly_ahead(WHOLE, PORTABLE, shape)
-
-
-def test_the_hopper_kernel_beats_fp8_with_its_quantising_on_all_but_the_longest_input():
-    for shape in FP8_SHAPES:
-        if shape == frontier.Shape(128, 16384):
-            assert 1 < RUN.speedup(WHOLE, HOPPER, shape) < 1.05
+        extra = RUN.timing(WHOLE, shape).ms - RUN.timing(HOPPER_FP8, shape).ms
+        assert round(extra, 2) in (0.13, 0.14)
+        if shape[:2] == (128, 16384):
+            assert round(RUN.speedup(WHOLE, HOPPER, shape), 2) == (1.08 if shape.causal else 1.16)
         else:
             assert clearly_ahead(HOPPER, WHOLE, shape)
-        if shape.head_dim == 128 and not shape.causal:
-            assert clearly_ahead(ALONE, HOPPER, shape)
+    assert RUN.speedup(WHOLE, HOPPER, frontier.Shape(128, 4096)) == pytest.approx(1, abs=0.02)
 
 
 def test_there_are_five_rounds_which_are_close_unless_the_host_sets_the_pace():
     assert {len(timing.rounds) for timing in RUN.fp8} == {5}
-    for t in RUN.fp8:
-        by_the_host = t.contender == WHOLE and t.shape.length == 1024
-        assert (max(t.rounds) / min(t.rounds) > 1.05) == by_the_host
+    spreads = {(t.contender, t.shape, t.tiles): max(t.rounds) / min(t.rounds) for t in RUN.fp8}
+    assert [key for key, x in spreads.items() if x > 1.05] == [(WHOLE, (128, 1024, True), "")]
+    assert statistics.median(spreads.values()) < 1.01
 
 
 def test_the_gpu_gives_the_simulated_errors():

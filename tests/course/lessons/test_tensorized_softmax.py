@@ -190,9 +190,8 @@ def test_which_rounds_the_lesson_says_are_clear_of_the_band():
     for idea in ("rescale by matmul", ONE_PRODUCT, "all four"):
         assert clear_of_the_band(idea) == ([], every)
     assert clear_of_the_band("lazy rescale") == ([], every)
-    assert clear_of_the_band("row sum by matmul")[1] == every[:1]
-    assert set(clear_of_the_band("row sum by matmul")[0]) <= set(every[2:])
-    assert clear_of_the_band("polynomial exp2") == ([], every[:3])
+    assert clear_of_the_band("row sum by matmul") == (every[2:], every[:2])
+    assert clear_of_the_band("polynomial exp2") == ([], every[:2])
 
 
 def test_what_the_lesson_says_of_the_recorded_speeds():
@@ -200,12 +199,13 @@ def test_what_the_lesson_says_of_the_recorded_speeds():
         return [round(100 * gain) for gain in gains(idea)]
 
     assert "H200" in RUN.card
-    assert [round(x, 2) for x in sorted(NOISE)[-2:]] == [0.01, 0.03]
-    assert percents("row sum by matmul") == [-2, -1, 0, 1]
-    assert percents("polynomial exp2") == [-4, -3, 0, 0]
-    assert percents("lazy rescale")[:2] == [-4, -3]
+    assert round(max(NOISE), 2) == 0.01
+    assert percents("row sum by matmul") == [-2, -2, 1, 1]
+    assert percents("polynomial exp2") == [-4, -4, 0, 1]
+    assert percents("lazy rescale")[:2] == [-4, -4]
     assert all(-0.62 < gain < -0.38 for gain in gains("rescale by matmul"))
-    assert max(gains(ONE_PRODUCT) + gains("lazy rescale", 128) + gains("all four")) < -0.2
+    assert percents("lazy rescale")[2:] == [-25, -20]
+    assert max(gains(ONE_PRODUCT) + gains("all four")) < -0.2
     assert min(gains("all four", over="rescale by matmul")) > 0.2
     assert {len({t.tiles for t in RUN.ideas if t.contender == idea}) for idea in RUN.loops} == {4}
 
@@ -214,7 +214,7 @@ def test_what_the_lesson_says_of_the_recorded_loops_and_errors():
     def more(idea, kind):
         return RUN.loops[idea][kind] - RUN.loops["none"][kind]
 
-    assert "width 128, 64 x 64, 4 warps" in RUN.method["loops"]
+    assert "head dimension 128, 64 x 64, 4 warps" in RUN.method["loops"]
     assert 0 < more("row sum by matmul", "tensor core") <= 8
     assert round(more("row sum by matmul", "other") / 32) == -1
     assert 300 < more("rescale by matmul", "other") < 900
