@@ -89,6 +89,8 @@ def repeatable(call: Call) -> Call:
         asked = call, types, *keywords.items()
         return replay.repeat(asked, args, lambda: call(*args, **keywords))
 
+    # A traceback, and a check that names what an answer called, both read the code's own name.
+    replayed.__code__ = replayed.__code__.replace(co_name=call.__name__, co_qualname=call.__name__)
     return cast(Call, replayed)
 
 
