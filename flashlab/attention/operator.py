@@ -79,7 +79,6 @@ def repeatable(call: Call) -> Call:
     That skips the checks of its arguments, which the same ones have passed before.
     """
 
-    @functools.wraps(call)
     def replayed(*args: Any, **keywords: Any) -> Any:
         if len(args) != 3 or not _direct(*args):
             return call(*args, **keywords)
@@ -91,7 +90,7 @@ def repeatable(call: Call) -> Call:
 
     # A traceback, and a check that names what an answer called, both read the code's own name.
     replayed.__code__ = replayed.__code__.replace(co_name=call.__name__, co_qualname=call.__name__)
-    return cast(Call, replayed)
+    return cast(Call, functools.update_wrapper(replayed, call))
 
 
 def _direct(q: Any, k: Any, v: Any) -> bool:
