@@ -1,6 +1,5 @@
 """The mask that a model asks for, described instead of built."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,9 +9,8 @@ from transformers import masking_utils as theirs
 from transformers.utils.import_utils import is_tracing
 
 from flashlab.attention import documents
-from flashlab.attention.lengths import can_read
 from flashlab.hf import patches  # noqa: F401 (it labels the mask functions)
-from flashlab.torch_private import as_plain_tensors, dispatch_modes, tree_map_only
+from flashlab.torch_private import as_plain_tensors, tree_map_only
 
 # What a model, or torch.compile, may ask of a mask without reading it.
 _METADATA = (
@@ -148,19 +146,10 @@ def _lazy(
     visible: Visible, dense: bool, shape: tuple[int, ...], dtype: torch.dtype, device: Any
 ) -> LazyMask:
     # NaN, so that code which gets round `__torch_function__` cannot pass for right.
-    nan = (_shared_nan if can_read([]) and not dispatch_modes() else _nan)(dtype, device)
-    mask = nan.expand(shape).as_subclass(LazyMask)
+    mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
     mask.visible, mask.dense, mask.built, mask.whole = visible, dense, None, None
     mask.lengths = tuple(shape[-2:])
     return mask
-
-
-def _nan(dtype: torch.dtype, device: Any) -> Tensor:
-    return torch.full((), torch.nan, dtype=dtype, device=device)
-
-
-# A launch less for each generated token. Checkpointing cannot save a tensor of inference mode.
-_shared_nan = functools.cache(torch.inference_mode(False)(_nan))
 
 
 def describe(
@@ -197,9 +186,7 @@ def describe(
         visible = Visible(0, kv_length, mask=theirs.sdpa_mask(*request, **in_full))
     if attention_mask is not None and (one_pass or not dense):
         real = theirs.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        if real.shape != (batch_size, visible.stop - visible.first):
-            real = real[:batch_size, kv_offset + visible.first : kv_offset + visible.stop]
-        real = real.bool()
+        real = real[:batch_size, kv_offset + visible.first : kv_offset + visible.stop].bool()
         if is_tracing(real) or not real.all():
             mask = visible.mask if dense else real[:, None, None]
             visible = visible.but(mask=mask, real=real)

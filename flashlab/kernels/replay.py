@@ -189,21 +189,16 @@ class _Kernel:
             if (tensor := _tensor_in(x)) is not None:
                 self.gaps.append((i, *places[id(tensor)]))
                 self.args[i] = None if x is tensor else _moved(x, 0)
-        self.encode = None
-        if any(self.args[i] is not None for i, _, _ in self.gaps):
-            self.encode = copy.copy(self.compiled.run)
-            self.encode.launch = held_back(self.encode.launch)
+        self.encode = copy.copy(self.compiled.run)
+        self.encode.launch = held_back(self.encode.launch)
 
     def bound(self, where: Sequence[int], stream: int) -> Callable[[], None]:
-        """The call that makes this launch, with any descriptors already encoded."""
+        """The call into Triton's C that makes this launch, with its descriptors encoded."""
         args, code = self.args.copy(), (self.compiled.function, self.compiled.packed_metadata)
         for i, slot, offset in self.gaps:
             address = where[slot] + offset
             args[i] = address if args[i] is None else _moved(args[i], address)
-        whole = self.programs, 1, 1, stream, *code, None, None, None, *args
-        if self.encode is None:
-            return partial(self.compiled.run, *whole)
-        self.encode(*whole)
+        self.encode(self.programs, 1, 1, stream, *code, None, None, None, *args)
         return this_thread.last_call
 
 

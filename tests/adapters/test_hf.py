@@ -173,7 +173,6 @@ def test_gradient_checkpointing_builds_no_mask_either(reentrant, monkeypatch):
 def test_a_mask_can_be_saved_for_training_after_one_was_made_in_inference_mode():
     from flashlab.hf import masks
 
-    masks._shared_nan.cache_clear()
     sizes = {"batch_size": 1, "q_length": 4, "kv_length": 4, "device": DEVICE}
     with torch.inference_mode():
         masks.describe(**sizes)
