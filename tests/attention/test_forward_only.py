@@ -63,7 +63,7 @@ def test_bad_arguments_are_named(attend):
     with pytest.raises(TypeError, match=switch):
         attend(q, k, v, **{switch: "no"})
     with pytest.raises(ValueError, match="backend must be one of"):
-        attend(q, k, v, backend="cudnn")
+        attend(q, k, v, backend="cudnn" if attend is flashlab.fp8_attention else "hopper")
     with pytest.raises(ValueError, match="k and v"):
         attend(q, k, v[..., :3, :])
 

@@ -108,7 +108,14 @@ def test_the_error_is_that_of_three_bits_and_no_more(backend, causal):
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize("backend", ["torch", pytest.param("auto", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "torch",
+        pytest.param("triton", marks=pytest.mark.gpu),
+        pytest.param("hopper", marks=ON_HOPPER),
+    ],
+)
 def test_block_scales_and_the_rotation_cut_the_error_of_outliers(backend):
     q, k, v = with_outliers(3, 1, 4, 4096, 128).to(DEVICE, torch.bfloat16)
     right = flashlab.flash_attention(q.float(), k.float(), v.float(), backend="torch")

@@ -32,8 +32,7 @@ def heads(head_dim):
 
 
 @pytest.mark.ci
-@pytest.mark.back_end
-@pytest.mark.parametrize("module", ["forward", "hopper"])
+@pytest.mark.parametrize("module", ["forward", pytest.param("hopper", marks=pytest.mark.back_end)])
 def test_on_hopper_both_products_are_fp8_and_no_weight_changes_threads(module):
     kernel = compile_for(90, fp8, heads(128), False, module)[-1]
     assert kernel.shared_memory <= runtime.SHARED_MEMORY[90]

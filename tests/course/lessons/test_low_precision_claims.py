@@ -41,6 +41,14 @@ def test_fp8_pays_at_head_dim_128_and_less_in_the_better_kernel(shape):
         assert hopper < 1 < portable < 1.15
 
 
+def test_only_long_inputs_repay_quantising_even_against_the_portable_kernel():
+    for shape in FP8_SHAPES:
+        if shape.length == 1024:
+            assert clearly_ahead(PORTABLE, WHOLE, shape)
+        elif shape.length == 16384 and shape.head_dim == 128:
+            assert clearly_ahead(WHOLE, PORTABLE, shape)
+
+
 def test_only_the_longest_input_at_head_dim_128_repays_quantising():
     for shape in FP8_SHAPES:
         extra = RUN.timing(WHOLE, shape).ms - RUN.timing(HOPPER_FP8, shape).ms
