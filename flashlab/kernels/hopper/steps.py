@@ -84,11 +84,10 @@ def share_of_dq(ds, k, share: gl.constexpr):
 
 
 @gluon.jit
-def share_ds(shared, ds, n, g: gl.constexpr):
+def store_ds(shared, ds, n, g: gl.constexpr):
     """No claim is needed. Whoever has waited for a tile knows that both have finished the step
     before it, and the ring is long enough for that to clear this slot."""
     shared.ds.tile(n).slice(64 * g, 64).store(ds)
-    shared.ds.publish(n)
 
 
 @gluon.jit
@@ -136,7 +135,8 @@ def step(problem, shared, kept, n, place, sent, g: gl.constexpr, plain: gl.const
     q, do = shared.q.wait(n), shared.do.tile(n)
     base = by_query(shared.base.tile(n))  # first, since these products keep shared memory busy
     s_soon, dp_soon = product(k[0].slice(64 * g, 64), q.permute((1, 0))), start_dp(v, do, 0, 64)
-    if problem.early:  # unless its registers are needed meanwhile
+    wide: gl.constexpr = problem.plan.block_q > 64
+    if problem.early or wide:  # unless its registers are needed meanwhile
         base = by_query(shared.base.tile(n))
     p, slope = weights(problem, shared, mma_wait(1, deps=[s_soon]), base, place, 64 * g, plain)
     before = ds_before(shared, n)
@@ -147,9 +147,13 @@ def step(problem, shared, kept, n, place, sent, g: gl.constexpr, plain: gl.const
     if len(slopes) == 2:
         ds += (finish_ds(shared, n, slopes[1], start_dp(v, do, 1, 64), 1, 0),)
     ds = joined(ds)
-    share_ds(shared, ds, n, g)
+    store_ds(shared, ds, n, g)
+    if wide:
+        shared.ds.publish(n)
     dq_soon, left = share_of_dq(before, k, g), operand(ds, q.dtype, dk)
     dk_soon = mma(left, q, dk, is_async=True)
+    if not wide:  # each of the two places was measured to be the faster for its tile
+        shared.ds.publish(n)
 
     dq, dv, p = mma_wait(1, deps=[dq_soon, dv_soon, p])
     if place[1] > 0:  # a first step has none before it, and its dq is noise
@@ -172,7 +176,8 @@ def lean_step(problem, shared, kept, n, place, sent, g: gl.constexpr, plain: gl.
         ds += (finish_ds(shared, n, slopes[part], start_dp(v, do, part, 32), part, 0),)
         rounded += (ps[part].to(do.dtype),)
     ds = joined(ds)
-    share_ds(shared, ds, n, g)
+    store_ds(shared, ds, n, g)
+    shared.ds.publish(n)
 
     soon = add_products(joined(rounded), (do,), kept[:1]) + add_products(ds, q, kept[1:])
     kept = [mma_wait(0, deps=[each]) for each in soon]
@@ -220,7 +225,8 @@ def split_step(problem, shared, kept, n, place, sent, g: gl.constexpr, plain: gl
         shared.do.release(n)
         x -= by_query(shared.delta.tile(n))
         ds = (as_product(shared.p.wait(n).load(HELD)) * x).to(before.dtype)
-        share_ds(shared, ds, n, 0)
+        store_ds(shared, ds, n, 0)
+        shared.ds.publish(n)
         soon = add_products(ds, q, kept)
     dq_soon = share_of_dq(before, k, g + 2)
     kept = [mma_wait(1, deps=[each]) for each in soon]
