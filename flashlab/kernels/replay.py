@@ -52,10 +52,15 @@ def fresh(x: Tensor) -> Tensor:
 
 
 def run(work: Callable[..., Results], options: Options, *given: Tensor) -> Results:
-    """`work(*given, options)`, by `repeat` unless an option is a tensor."""
-    if tuple(map(type, options[:TENSORS])) != _NO_TENSORS:
+    """`work(*given, options)`, by `repeat` unless an option is a tensor that acts on scores."""
+    starts_q, starts_k = options.starts_q, options.starts_k
+    rest, starts = options, []
+    if starts_q is not None and starts_k is not None:  # only kernels read what these hold
+        rest = options._replace(starts_q=None, starts_k=None)
+        starts = [starts_q] if starts_q is starts_k else [starts_q, starts_k]
+    if tuple(map(type, rest[:TENSORS])) != _NO_TENSORS:
         return work(*given, options)
-    return repeat((work, options), given, lambda: work(*given, options))
+    return repeat((work, rest), (*given, *starts), lambda: work(*given, options))
 
 
 def repeat(asked: Hashable, given: Sequence[Tensor], work: Callable[[], Results]) -> Results:

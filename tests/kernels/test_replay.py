@@ -222,3 +222,26 @@ def test_a_call_that_is_replayed_whole_still_heeds_what_is_around_it():
         assert attend(q, k, v).dtype == torch.float16
     assert not torch.equal(*(attend(q, k, v, dropout_p=0.5) for _ in range(2)))
     assert attend(q, k.requires_grad_(), v).requires_grad
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize("shared", [True, False])
+def test_packed_sequences_are_replayed_with_other_starts(backend, shared):
+    from flashlab.flash_attn import flash_attn_varlen_func
+
+    def results(ends, backend):
+        generator = torch.Generator("cuda").manual_seed(ends[0])
+        x = torch.randn(4, 2400, 2, 64, device="cuda", dtype=torch.float16, generator=generator)
+        *qkv, do = (each.clone().requires_grad_() for each in x)
+        starts = torch.tensor([0, *ends], dtype=torch.int32, device="cuda")
+        other = starts if shared else starts - torch.tensor([0, 9, 5, 1]).to(starts)
+        o = flash_attn_varlen_func(*qkv, starts, other, 2400, 2400, causal=True, backend=backend)
+        return o, *torch.autograd.grad(o, qkv, do)
+
+    replay.forget()
+    for ends in (700, 1500, 2400), (40, 2000, 2400), (1300, 1300 + 17, 2100):
+        torch.testing.assert_close(
+            results(ends, backend), results(ends, "torch"), atol=4e-3, rtol=4e-3
+        )
+    assert sum(x is not None for x in replay._recordings.values()) == 2

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from flashlab.kernels.launch import Tiles, launch
+from flashlab.kernels.replay import fresh
 from flashlab.kernels.variants import masks, packed
 from flashlab.kernels.variants.band import Band, keys_seen
 
@@ -62,7 +63,7 @@ def rank(
 ) -> Tensor:
     """ORDER, with a part for each of a mask's batches and heads."""
     planes = 1 if lists.LISTS is None else lists.LISTS.shape[0] * lists.LISTS.shape[1]
-    order = drawn.new_empty(2 * planes * tiles, dtype=torch.int32)
+    order = fresh(drawn.new_empty(2 * planes * tiles, dtype=torch.int32))
     launch(
         order_kernel, planes * -(-tiles // PART.value), drawn, Tiles(rows, rows, 8, 1),
         order, drawn, *starts, lists.LISTS, lists.length, tiles, *band, rows,

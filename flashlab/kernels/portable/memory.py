@@ -60,4 +60,6 @@ def describe(x: Tensor, rows: int, count: int | None, columns: int = 0) -> Tenso
     columns = columns or padded_dim(shape[3])
     if count is None:
         return _Descriptor(x, shape, [1, 1, rows, columns])
-    return create_ragged_descriptor(x[0], [1, rows, columns], ragged_dim=1)
+    ragged = create_ragged_descriptor(x[0], [1, rows, columns], ragged_dim=1)
+    ragged.base = x  # the same address, as a tensor that `replay` knows
+    return ragged
