@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import flashlab
+from flashlab.flash_attn import flash_attn_varlen_func
 from flashlab.kernels import replay
 from flashlab.options import Options, Saved
 
@@ -103,7 +104,21 @@ def test_one_tensor_given_twice_is_not_taken_for_both_later():
     torch.testing.assert_close(attend(q, k, v).o, q + k)
 
 
-def test_an_observer_an_option_that_is_a_tensor_or_a_negated_view_has_the_pass_run():
+def test_a_replay_reads_the_starts_of_its_own_packed_sequences():
+    attend = Pass()
+
+    def work(q, options):
+        return attend.forward(q, options.starts_q, options.starts_k, options)
+
+    for shared in [True, False, True, False]:
+        q, starts_q, starts_k = qkv()
+        starts_k = starts_q if shared else starts_k
+        saved = replay.run(work, Options(starts_q=starts_q, starts_k=starts_k), q)
+        torch.testing.assert_close(saved[:2], (q + starts_q, starts_k - q))
+    assert attend.runs == 2
+
+
+def test_an_observer_a_mask_or_a_negated_view_has_the_pass_run():
     attend, (q, k, v) = Pass(), qkv()
     attend(q, k, v)
     attend(q, k, v, mask=q)
@@ -228,8 +243,6 @@ def test_a_call_that_is_replayed_whole_still_heeds_what_is_around_it():
 @pytest.mark.parametrize("backend", ["auto", "triton"])
 @pytest.mark.parametrize("shared", [True, False])
 def test_packed_sequences_are_replayed_with_other_starts(backend, shared):
-    from flashlab.flash_attn import flash_attn_varlen_func
-
     def results(ends, backend):
         generator = torch.Generator("cuda").manual_seed(ends[0])
         x = torch.randn(4, 2400, 2, 64, device="cuda", dtype=torch.float16, generator=generator)
@@ -239,8 +252,7 @@ def test_packed_sequences_are_replayed_with_other_starts(backend, shared):
         o = flash_attn_varlen_func(*qkv, starts, other, 2400, 2400, causal=True, backend=backend)
         return o, *torch.autograd.grad(o, qkv, do)
 
-    replay.forget()
-    for ends in (700, 1500, 2400), (40, 2000, 2400), (1300, 1300 + 17, 2100):
+    for ends in (700, 1500, 2400), (40, 2000, 2400), (1300, 1317, 2100):
         torch.testing.assert_close(
             results(ends, backend), results(ends, "torch"), atol=4e-3, rtol=4e-3
         )
