@@ -21,8 +21,15 @@ def on_the_gpu(x):
 
 @pytest.mark.gpu
 @pytest.mark.slow
-@pytest.mark.parametrize("which", [0, 1, 2], ids=["solution", "another", "a third"])
-@pytest.mark.parametrize("name", [e.name for e in exercises().values() if e.triton])
+@pytest.mark.parametrize(
+    ("name", "which"),
+    [
+        (e.name, which)
+        for e in exercises().values()
+        if e.triton
+        for which in range(1 + len(other_answers(e)))
+    ],
+)
 def test_right_answers_climb_the_whole_ladder_on_a_real_gpu(name, which):
     exercise = find(name)
     run = runner(exercise, [answer(exercise.lesson, name), *other_answers(exercise)][which])
