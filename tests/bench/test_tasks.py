@@ -109,10 +109,7 @@ def test_the_recorded_run_beats_cudnn(direction):
 @pytest.mark.parametrize(
     "case", [str(case) for case in off_grid.CASES if case.variant in ("", "heads inside")]
 )
-def test_the_recorded_run_is_near_cudnn_off_the_grid(request, case, direction):
-    if (case, direction) == ("16x16x1024x128 causal, heads inside", "backward"):
-        reason = "0.82, in a run that does not replay backward passes: record it again"
-        request.applymarker(pytest.mark.xfail(strict=True, reason=reason))
+def test_the_recorded_run_is_near_cudnn_off_the_grid(case, direction):
     timings = results.recorded("h200").task("dense")[f"{case}, {direction}"]
     assert timings[CUDNN].ms / timings[FLASHLAB].ms >= 0.9
 
