@@ -152,13 +152,20 @@ def test_arguments_may_change_only_as_the_reference_changes_them(capsys):
     assert "changed its argument x" in said(lambda x: x.mul_(2), lambda x: 2 * x, [qkv(4)[:1]])
 
 
+def test_a_wrong_integer_is_shown_and_not_its_distance():
+    inputs = [(torch.tensor([[0.0, 5, -1]]),)]
+    assert "[0] is 2, which is off by 1" in said(
+        lambda x: x.argmin(1), lambda x: x.argmax(1), inputs
+    )
+
+
 def test_whole_numbers_must_be_exact_and_others_need_not(capsys):
     inputs = [(torch.rand(5_000),)]
     verify(lambda x: x.cumsum(0)[-1].item() + 1e-2, lambda x: x.sum().item(), inputs=inputs)
     assert "verified" in capsys.readouterr().out
-    assert "off by 1" in said(
-        lambda x: 10**6 + x.argmax(), lambda x: 10**6 + 1 + x.argmax(), inputs
-    )
+    message = said(lambda x: 10**6 + x.argmax(), lambda x: 10**6 + 1 + x.argmax(), inputs)
+    assert "off by 1" in message
+    assert "wrong places" not in message
 
 
 def test_a_function_and_its_reference_draw_the_same_random_numbers(capsys):

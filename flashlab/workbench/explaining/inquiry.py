@@ -203,7 +203,7 @@ class Inquiry:
     def _misplaced(self) -> Evidence | None:
         """No number is unknown, so the result has taken the wrong ones."""
         run, (name, got, right, wrong) = self.run, self._result
-        strays = got[wrong & np.isfinite(got) & (got != 0)]
+        strays = got[astray := wrong & np.isfinite(got) & (got != 0)]
         stores = leads.stores(run, self._roots, 0)
         if not strays.size:
             text = f"The wrong entries of {name} are all {got[wrong][0]:g}.".replace("nan", "NaN")
@@ -212,7 +212,9 @@ class Inquiry:
             return Evidence(found, text, of_places=False) if is_one else None
         # Among a few whole numbers, such as counts, any wrong one is right somewhere else.
         is_telling = (right != right.round()).any() or 2 * np.unique(right).size > right.size
-        if is_telling and np.isclose(strays[:8, None], right.ravel(), 1e-5, 1e-6).any(-1).all():
+        elsewhere = np.flatnonzero(astray)[:8, None] != np.arange(right.size)
+        found_at = np.isclose(strays[:8, None], right.ravel(), 1e-5, 1e-6) & elsewhere
+        if is_telling and found_at.any(-1).all():
             text = f"{name} has right numbers in the wrong places."
             return Evidence(stores | leads.loops(run, 1), text)
         fact = self._fact

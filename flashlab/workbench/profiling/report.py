@@ -109,6 +109,8 @@ class Profile:
             return
         spills = f"{x.spilled_bytes:,} bytes spilled" if x.spilled_bytes else "no spills"
         yield "compiled for", f"{self.gpu}, with {x.num_warps} warps and {x.num_stages} stages"
+        if part.scores and part.num_stages == 1 < x.num_stages:
+            yield "pipelining", "none: its products are in no `for` loop of several stages"
         yield "registers", f"{x.registers} for each thread, {spills}"
         yield "shared memory", size(x.shared_memory)
         if part.inner_loop:

@@ -164,6 +164,8 @@ def _tensor_difference(name: str, got: Tensor, error: Tensor) -> str | None:
     index = tuple(map(int, np.unravel_index(int(worst), got.shape)))  # torch's imports SymPy
     place = f"{name}[{', '.join(map(str, index))}]" if index else name
     count = f" ({int(bad.sum())} of {bad.numel()} entries are wrong)" if bad.numel() > 1 else ""
+    if not got.is_floating_point():  # a label or an index says more than its distance
+        return f"{place} is {got[index].item()}, which is off by {error[index]:.0f}{count}"
     if error[index].isfinite():
         return f"{place} is off by {error[index]:.2g}{count}"
     if got[index].isfinite():

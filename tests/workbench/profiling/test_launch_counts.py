@@ -6,7 +6,7 @@ import pytest
 
 from flashlab.kernels import worker
 from flashlab.kernels.autotuning import Tuning
-from flashlab.workbench.profile import counts
+from flashlab.workbench.profile import counts, profile
 from tests.workbench.profiling.small_kernel import AUTOTUNING, edited, qkv
 
 pytestmark = pytest.mark.triton
@@ -28,6 +28,13 @@ WHILE = (LOOP, "start = 0\n    while start < n:"), ("top = new\n", "top, start =
 def test_warps_and_stages_are_those_that_the_compiler_would_be_given(edits, launch):
     (part,) = counts(edited(*edits), *qkv(32)).parts
     assert (part.grid, part.num_warps, part.num_stages, part.maxnreg) == ((2,), *launch)
+
+
+@pytest.mark.slow
+@pytest.mark.back_end
+@pytest.mark.parametrize("edits", [(), WHILE])
+def test_the_report_says_when_the_stages_asked_for_are_not_used(edits):
+    assert ("in no `for` loop" in str(profile(edited(*edits), *qkv(32)))) == bool(edits)
 
 
 @pytest.mark.parametrize(
