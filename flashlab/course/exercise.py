@@ -14,6 +14,10 @@ Rule = Callable[[Answer], None]
 class Wrong(Fault):
     """What a rule raises: how an answer misses the point, in words for the learner."""
 
+    def __init__(self, message: str, *, section: str = "") -> None:
+        super().__init__(message)
+        self.section = section  # the lesson heading that covers it, if not the exercise's own
+
 
 @dataclass(frozen=True)
 class Mistake:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from flashlab.course.checking.own_kernel import MissedPoint, own_kernel
 from flashlab.course.checking.own_work import own_work
-from flashlab.course.exercise import Exercise, Rule, Rung
+from flashlab.course.exercise import Exercise, Rule, Rung, Wrong
 from flashlab.errors import InternalError
 from flashlab.kernels import runtime, worker
 from flashlab.workbench import whose_fault
@@ -217,14 +217,15 @@ def _check_point(exercise: Exercise, answer: Answer, compiling: bool) -> Verdict
     for rule in rules_of(exercise, exercise.ladder):
         if found := broken(exercise, answer, rule, compiling):
             wrong, case = found[0].fault, found[1].case
+            pointer = exercise.pointer(wrong.section if isinstance(wrong, Wrong) else "")
             lines = (
                 f"{exercise.name}: the values are right, but it misses the point.",
                 str(wrong),
-                str(exercise.pointer()),
+                str(pointer),
                 *(to_try(exercise.parameters, case) if case else ()),
             )
             message = "\n".join(filter(None, lines))
-            return Verdict("failed", message, case=case, pointer=exercise.pointer())
+            return Verdict("failed", message, case=case, pointer=pointer)
     return None
 
 

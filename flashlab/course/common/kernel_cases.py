@@ -41,7 +41,10 @@ def case(
 
 
 def _heads_inside(x: Any) -> Any:
-    """The same numbers as a model lays them out, with a token's heads side by side."""
+    """The same numbers as a model lays them out, with a token's heads side by side.
+
+    Only with several entries and several heads do those two axes fail to flatten into one.
+    """
     return x.transpose(1, 2).contiguous().transpose(1, 2) if isinstance(x, Tensor) else x
 
 
@@ -109,7 +112,7 @@ def several_heads(pose: Pose, section: str, *, layout_section: str = "") -> list
         ),
         Rung(
             "inputs that are not contiguous",
-            case(pose, 9, 12, heads=(1, 2), transposed=True),
+            case(pose, 9, 12, heads=(2, 2), transposed=True),
             section=layout_section or section,
         ),
     ]

@@ -53,6 +53,13 @@ def test_each_fault_of_the_hunt_is_found_alone(edits, words):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("splits", [4, 16])
+def test_a_fixed_number_of_splits_of_a_fixed_size_loses_the_end_of_a_text(splits):
+    edit = "triton.cdiv(longest, split_size)", str(splits)
+    assert_fails_first_at(HUNT, edit, "a text of 2,100 tokens")
+
+
+@pytest.mark.slow
 def test_a_launch_for_each_text_misses_the_point():
     solution = edited(HUNT)
 

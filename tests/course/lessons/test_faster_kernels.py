@@ -6,8 +6,9 @@ import torch
 import flashlab
 from flashlab.course.catalogue import find
 from flashlab.course.checking.judge import judge
+from flashlab.course.lessons.faster_kernels import budget
 from tests.course import cheap_answers
-from tests.course.helpers import edited, hunted, marked
+from tests.course.helpers import edited, headings, hunted, marked
 from tests.course.kernel_helpers import assert_fails_first_at
 
 pytestmark = pytest.mark.triton
@@ -115,7 +116,12 @@ def test_only_an_autotuners_first_config_is_held_to_the_budget():
         )
 
     assert "passed" in said("tuned_forward", tuned(4, 2))
-    assert "2 warps" in said("tuned_forward", tuned(2, 4))
+    assert "2 warps" in (message := said("tuned_forward", tuned(2, 4)))
+    assert '"Change 6: tiles, warps and stages"' in message
+
+
+def test_each_limit_points_to_a_heading_of_the_lesson():
+    assert set(budget.SECTIONS.values()) <= set(headings("18_faster_kernels"))
 
 
 @pytest.mark.slow
@@ -126,6 +132,11 @@ def test_only_an_autotuners_first_config_is_held_to_the_budget():
         ("edge_masked_forward", ("i + 1 +", "i + 2 +"), "a tile with one hidden score"),
         ("tuned_forward", ("i + 1 +", "i + 2 +"), "a tile with one hidden score"),
         ("lean_dk_dv", ("block_k - 1 -", "block_k - 2 -"), "a tile with one hidden score"),
+        (
+            "tuned_forward",  # flatten copies o, and the kernel fills the copy
+            ("q, k, v = q.contiguous(), k.contiguous(), v.contiguous()", "pass"),
+            "inputs that are not contiguous",
+        ),
         ("FastAttention", ("do = do.contiguous()", "pass"), "inputs that are not contiguous"),
     ],
 )

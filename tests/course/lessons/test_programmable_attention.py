@@ -47,6 +47,7 @@ def test_the_examples_in_the_statements():
         ("document_tiles", ("(first_i + block_q <= n) & ", ""), "tiles that stick out"),
         ("window_dk_dv", ("first - right", "first"), "equal sides"),
         ("add_sinks", ("head % heads", "head"), "a batch of heads"),
+        ("add_sinks", ("lse.new_empty", "o.new_empty"), "blocks whose sums cancel in float16"),
         (
             "add_sinks",
             ("tl.sigmoid(gap)", "(tl.exp(gap) / (1 + tl.exp(gap)))"),
@@ -100,6 +101,8 @@ def test_tokens_that_the_order_of_documents_settles_need_not_be_read():
     [
         ("walk_tiles", ("if t >= first_partial:", "if t >= 0:"), "called mask_mod 4 times"),
         ("window_dk_dv", ("tl.maximum(first - right, 0)", "0"), "only 7 tiles"),
+        ("window_dk_dv", ("tl.minimum(first + block_k, n_k)", "first + block_k"), "only 4 keys"),
+        ("window_dk_dv", ("right, 0), stop", "right, 0) // block_q * block_q, stop"), "no query"),
         (
             "ForgettingAttention",
             ("block_mask(same_document, doc,", "block_mask(window, n,"),

@@ -104,6 +104,13 @@ def test_mending_only_the_load_is_named():
 
 
 @slow
+def test_a_result_that_keeps_the_layout_of_a_transposed_input_fails():
+    edits = ("q, k, v, chosen = q.c", "given, q, k, v, chosen = q, q.c"), ("like(q)", "like(given)")
+    result = verdict("attend_to_chosen", edited("attend_to_chosen", *edits))
+    assert "wrong with inputs that are not contiguous" in result.message
+
+
+@slow
 def test_ways_round_the_point_fail():
     attend, margins = edited("attend_to_chosen"), hunted("fix_block_margins")
 
@@ -119,6 +126,13 @@ def test_ways_round_the_point_fail():
 
     assert_misses_the_point("attend_to_chosen", a_list_for_each_query, "the budget is")
     assert_misses_the_point("fix_block_margins", a_launch_for_each_query, "3 launches")
+    block_0_masked = edited(
+        "attend_to_chosen",
+        ("if block >= 0:", "if block >= -1:"),
+        ("cols = block *", "cols = tl.maximum(block, 0) *"),
+        ("n_k, True), scores", "n_k, True) & (block >= 0), scores"),
+    )
+    assert_misses_the_point("attend_to_chosen", block_0_masked, "A -1 names no block")
     whole_row = edited("score_blocks", ("key_heads, 64,", "key_heads, 256,"))
     assert_misses_the_point("score_blocks", whole_row, "64 at a time")
 

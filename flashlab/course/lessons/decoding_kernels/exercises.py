@@ -220,6 +220,11 @@ EXERCISES = (
             Rung("scores that fall by 200", packed([70], near=100, turns_at=16)),
             Rung("scores that rise by 200", packed([70], near=-100, turns_at=40)),
             Rung("float16", packed([7, 40], 16, dtype=_HALF)),
+            Rung(
+                "a text of 2,100 tokens",
+                packed([2100]),
+                "If the size of a split is fixed, their number must grow with the longest text.",
+            ),
         ],
         rules=[
             rules.batch_invariant,

@@ -58,6 +58,7 @@ class Excess(NamedTuple):
     finding: str
     advice: str
     lines: Sequence[str] = ()
+    section: str = ""
 
 
 Limit = Callable[[Spent], Iterator[Excess]]
@@ -243,6 +244,18 @@ def settings(spent: Spent) -> Iterator[Excess]:
             yield Excess(about + needs, f"With maxnreg = {part.maxnreg} it would spill.")
 
 
+# The heading in the lesson that teaches how to keep a limit.
+SECTIONS: dict[Limit, str] = {
+    half_precision: "Change 1: half-precision factors",
+    base_2: "Change 2: base 2",
+    masks_on_edges: "Change 3: masks on edges only",
+    descriptors: "Change 4: descriptors",
+    longest_first: "Change 5: longest first",
+    settings: "Change 6: tiles, warps and stages",
+    no_transposed_weights: "The backward pass",
+}
+
+
 def excesses(answer: Answer, arguments: Sequence[Any], limits: Sequence[Limit]) -> list[Excess]:
     """`arguments` begin with q, and their one flag is `causal`. For the interpreting worker."""
     batch, heads, _, d = arguments[0].shape
@@ -253,7 +266,7 @@ def excesses(answer: Answer, arguments: Sequence[Any], limits: Sequence[Limit]) 
     spent = Spent(counted.parts, batch * heads, d, causal)
     if not spent.kernels:
         return [Excess("No kernel makes tiles of scores.", "Make them with tl.dot.")]
-    return [excess for limit in limits for excess in limit(spent)]
+    return [x._replace(section=SECTIONS.get(limit, "")) for limit in limits for x in limit(spent)]
 
 
 def budget(pose: Callable[..., tuple[Any, ...]], dims: Sequence[int], *limits: Limit) -> Rule:
@@ -264,13 +277,14 @@ def budget(pose: Callable[..., tuple[Any, ...]], dims: Sequence[int], *limits: L
             for causal in True, False:
                 if not (found := excesses(answer, long_case(pose, d, causal)(), limits)):
                     continue
-                (finding, advice, lines), others = found[0], len(found) - 1
+                (finding, advice, lines, section), others = found[0], len(found) - 1
                 raise Wrong(
                     f"It is over budget on {LENGTH:,} tokens in float16, with d = {d} and "
                     f"{'a causal' if causal else 'no'} mask. {finding}"
                     f"{''.join(map(quote, lines[:2]))}\n{advice}"
                     + f" It breaks {plural(others, 'other limit')} on this case too."
-                    * bool(others)
+                    * bool(others),
+                    section=section,
                 )
 
     return rule
@@ -294,7 +308,8 @@ def head_by_head(pose: Callable[..., tuple[Any, ...]]) -> Rule:
                     f"In the order in which a GPU starts them, the programs of {launch.kernel} go "
                     f"to heads {', '.join(map(str, in_order[:6]))} and so on. Those that run "
                     "together then share nothing in the L2 cache. Put the blocks on the grid's "
-                    "first axis, so that one head is finished before the next begins."
+                    "first axis, so that one head is finished before the next begins.",
+                    section=SECTIONS[longest_first],
                 )
 
     return rule

@@ -16,9 +16,9 @@ from flashlab.course.exercise import Exercise, Mistake, Rule, Rung
 from flashlab.course.lessons.faster_kernels import budget as limits
 from flashlab.course.lessons.faster_kernels.budget import budget, head_by_head
 
-_BASE_2, _EDGES = "Change 2: base 2", "Change 3: masks on edges only"
-_DESCRIPTORS = "Change 4: descriptors"
-_BACKWARD, _BUDGET = "The backward pass", "A budget"
+_BASE_2, _EDGES = limits.SECTIONS[limits.base_2], limits.SECTIONS[limits.masks_on_edges]
+_DESCRIPTORS = limits.SECTIONS[limits.descriptors]
+_BACKWARD, _BUDGET = limits.SECTIONS[limits.no_transposed_weights], "A budget"
 
 Pose = Callable[..., tuple[Any, ...]]  # as in `kernel_cases`, and it can also be given `do`
 
@@ -84,7 +84,7 @@ def _in_own_blocks(pose: Pose, first_section: str = "") -> list[Rung]:
         rung("d = 128, with ragged edges and scores near -120", 150, 70, _EDGES, d=128, near=-120),
         rung("scores that fall from +100 to -100", 9, 140, near=100, negated=slice(128, None)),
         rung("a batch of short heads", 5, 12, _DESCRIPTORS, heads=(2, 2)),
-        rung("inputs that are not contiguous", 9, 7, _DESCRIPTORS, heads=(1, 2), transposed=True),
+        rung("inputs that are not contiguous", 9, 7, _DESCRIPTORS, heads=(2, 2), transposed=True),
         causal("a tile with one visible score", 129, 130),
         causal("a tile with one hidden score", 30, 156),
         causal("rows that see nothing", 200, 60, d=128),

@@ -55,6 +55,7 @@ def _forward_alone(answer: Any, *arguments: Any) -> Tensor:
     return _both_passes(answer, *arguments[:4], None, *arguments[5:]).detach()
 
 
+_visits = partial(rules.visits_at_most, one_tile=windowed(99, 99, 16, 16))
 _exercise = partial(Exercise, lesson="19_programmable_attention", triton=True)
 
 EXERCISES = (
@@ -211,12 +212,10 @@ EXERCISES = (
         ],
         rules=[
             in_tiles(windowed(4, 4, 32, 32), 2, "block of keys"),
-            rules.visits_at_most(
-                7, windowed(16, 0, 64, 64), windowed(99, 99, 16, 16), "64 tokens and left = 16"
-            ),
-            rules.visits_at_most(
-                7, windowed(0, 16, 64, 64), windowed(99, 99, 16, 16), "64 tokens and right = 16"
-            ),
+            _visits(7, windowed(16, 0, 64, 64), what="64 tokens and left = 16"),
+            _visits(7, windowed(0, 16, 64, 64), what="64 tokens and right = 16"),
+            _visits(3, windowed(4, 0, 64, 20), what="left = 4 and a last block of only 4 keys"),
+            _visits(1, windowed(2, 1, 10, 32), what="a block of keys that no query sees"),
             rules.needs_no_lists(windowed(4, 4, 32, 32)),
         ],
         mistakes=mistakes.WINDOW,
@@ -251,6 +250,11 @@ EXERCISES = (
                 "large numbers in float16",
                 finished(16, heads=(1, 2), size=300, sinks_near=-9, **_HALF),
                 "do * o is too large for float16, though dsinks is not.",
+            ),
+            Rung(
+                "blocks whose sums cancel in float16",
+                cases.cancelling,
+                "One program's sum is too large for float16, though dsinks is not.",
             ),
         ],
         mistakes=mistakes.OF_SINKS,

@@ -115,6 +115,13 @@ def finished(
     return make
 
 
+def cancelling() -> tuple[Any, ...]:
+    """As `finished` gives. Two blocks add +262,144 and -262,144 to dsinks, and the third -2,048."""
+    o, lse = torch.full((1, 1, 48, 16), 64.0).half(), torch.zeros(1, 1, 48)
+    do = torch.tensor([-64, 64, 0.5]).repeat_interleave(16 * 16).view_as(o).half()
+    return o, lse, do, torch.zeros(1).half(), 16
+
+
 def with_sinks(o: Tensor, lse: Tensor, do: Tensor, sinks: Tensor, *_: Any) -> tuple[Tensor, ...]:
     sinks = sinks.detach().requires_grad_()
     new_o = o * (lse - torch.logaddexp(lse, sinks[:, None])).exp()[..., None]

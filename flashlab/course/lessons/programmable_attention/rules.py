@@ -7,7 +7,7 @@ from flashlab.course.exercise import Rule, Wrong
 from flashlab.course.lessons.programmable_attention import mask_cases as cases
 from flashlab.tracing.trace import trace
 from flashlab.workbench.profile import counts
-from flashlab.workbench.profiling.part import WORK
+from flashlab.workbench.profiling.part import WORK, plural
 from flashlab.workbench.spec import Answer
 
 
@@ -18,9 +18,9 @@ def visits_at_most(needed: int, make: Arguments, one_tile: Arguments, what: str)
         each, run = trace(answer, *one_tile()).flops, trace(answer, *make())
         if run.flops > needed * each:
             raise Wrong(
-                f"With {what}, only {needed} tiles of 16 by 16 hold a visible score, but it did "
-                f"the work of about {run.flops / max(each, 1):.1f}. No loop should visit an empty "
-                "tile."
+                f"With {what}, the visible scores lie in only {plural(needed, 'tile')} of 16 by "
+                f"16, but it did the work of about {run.flops / max(each, 1):.1f}. No loop should "
+                "visit an empty tile."
             )
 
     return rule

@@ -61,7 +61,7 @@ EXERCISES = (
             Rung("every size different", keys(24, 8, d=32)),
             Rung("a short last block", keys(37)),
             Rung("a batch of heads", keys(20, heads=(2, 3))),
-            Rung("keys that are not contiguous", keys(20, heads=(1, 2), strided=True)),
+            Rung("keys that are not contiguous", keys(20, heads=(2, 2), strided=True)),
             Rung("float16", keys(20, dtype=torch.float16)),
             Rung(
                 "keys near 30,000 in float16",
@@ -110,7 +110,10 @@ EXERCISES = (
                 "scores that rise by 200",
                 scoring([79, 60], 80, near=100, negated=slice(64)),
             ),
-            Rung("inputs that are not contiguous", scoring([4, 6], 7, group=2, strided=True)),
+            Rung(
+                "inputs that are not contiguous",
+                scoring([4, 6], 7, group=2, heads=(2, 1), strided=True),
+            ),
             Rung("float16", scoring([5, 9], 10, group=16, dtype=torch.float16)),
         ],
         rules=[
@@ -175,7 +178,7 @@ EXERCISES = (
             ),
             Rung("a list longer than the row", ranking((1, 1, 2, 3), 6)),
             Rung("blocks below -1e38", ranking((1, 1, 1, 5), 5, times=-1.5e38)),
-            Rung("rows that are not contiguous", ranking((1, 2, 2, 6), 2, strided=True)),
+            Rung("rows that are not contiguous", ranking((2, 2, 2, 6), 2, strided=True)),
             Rung("300 blocks", ranking((1, 1, 1, 300), 3, fixed={299: 3})),
         ],
         rules=[launcher_only_prepares(ranking((1, 1, 2, 8), 3))],
@@ -232,7 +235,7 @@ EXERCISES = (
             ),
             Rung(
                 "inputs that are not contiguous",
-                attending(3, 40, [[2, 1], [1, 0]], (2, 16), group=2, strided=True),
+                attending(3, 40, [[2, 1], [1, 0]], (2, 16), group=2, heads=(2, 1), strided=True),
             ),
             Rung("float16", attending(8, 48, [[2, 0]], (8, 16), group=2, dtype=torch.float16)),
             large_totals(_all_three_blocks),
@@ -242,7 +245,12 @@ EXERCISES = (
                 18 * 1024,
                 attending(8, 256, 3, (4, 16), group=4),
                 "Load only the blocks on a list, and each just once for all who share that list.",
-            )
+            ),
+            traffic_under(
+                10 * 1024,
+                attending(8, 256, [[3, -1, -1, -1], [9, -1, -1, -1]], (4, 16), group=4),
+                "A -1 names no block, so load nothing for it, not even a block that you then mask.",
+            ),
         ],
         mistakes=[
             Mistake(

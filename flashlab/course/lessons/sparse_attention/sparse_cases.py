@@ -9,10 +9,13 @@ from flashlab.course.common.cases import Arguments, qkv
 
 
 def _laid_out(arguments: tuple[Any, ...], strided: bool) -> tuple[Any, ...]:
-    """If `strided`, each tensor is every second element of a longer one."""
+    """If `strided`, each tensor's axes lie in memory in reverse order, and a vector has gaps."""
 
     def spread(x: Tensor) -> Tensor:
-        return torch.stack([x, torch.zeros_like(x)], -1)[..., 0]
+        if x.ndim == 1:
+            return torch.stack([x, torch.zeros_like(x)], -1)[..., 0]
+        backwards = tuple(reversed(range(x.ndim)))
+        return x.permute(backwards).contiguous().permute(backwards)
 
     return tuple(spread(x) if strided and isinstance(x, Tensor) else x for x in arguments)
 
