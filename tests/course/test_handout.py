@@ -53,7 +53,7 @@ def rendered(book):
 def test_no_answer_is_left_in():
     text = nbformat.writes(nbformat.from_dict(without_answers(notebook("solutions", QUICK))))
     assert not re.search("SOLUTION|Model answer|Usual ways|m_new - m|alpha", text)
-    assert text.count("YOUR CODE HERE") == 6
+    assert text.count("YOUR CODE HERE") == sum(e.lesson == QUICK for e in exercises().values())
     assert text.count("YOUR ANSWER HERE") == 1
 
 

@@ -24,6 +24,7 @@ from tests.course.helpers import marks, notebook
 LESSON = "03_online_softmax"
 FILE = f"{LESSON}.ipynb"
 NAMES = [e.name for e in exercises().values() if e.lesson == LESSON]
+FULL = sum(exercises()[name].points for name in NAMES)
 COMMAND = sys.executable, "-m", "flashlab", "grade"
 
 

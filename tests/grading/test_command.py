@@ -16,6 +16,7 @@ from flashlab.grading.run import isolation
 from tests.grading.classroom import (
     COMMAND,
     FILE,
+    FULL,
     blank,
     by_name,
     cell_of,
@@ -75,7 +76,7 @@ def test_one_student_on_gradescope(tmp_path):
     write(tmp_path, {"submission/attn.ipynb": solved(), "submission/proof.pdf": b"%PDF"})
     run = invoke("submission", "--gradescope", "results/results.json", "--require-all")
     assert run.exit_code == 0, run.output
-    assert json.loads((tmp_path / "results/results.json").read_bytes())["score"] == 19
+    assert json.loads((tmp_path / "results/results.json").read_bytes())["score"] == FULL
 
 
 @pytest.mark.usefixtures("no_triton_to_be_had")
@@ -203,7 +204,9 @@ def test_stopping_it_keeps_results_and_leaves_no_process(kind, tmp_path):
         psutil.wait_procs(children, timeout=10)
     else:
         report = json.loads((tmp_path / "g.json").read_bytes())
-        assert [(each["student"], each["score"]) for each in report["submissions"]] == [("ana", 19)]
+        assert [(each["student"], each["score"]) for each in report["submissions"]] == [
+            ("ana", FULL)
+        ]
         assert (report["not_reached"], status) == (["bo", "cy"], 130)
         assert list(scratch.glob("flashlab-*")) == []
     assert running(children) == []

@@ -107,7 +107,9 @@ def test_borrowed_answers_and_a_bent_reference_earn_nothing_and_cost_no_other(tm
         at=99,
     )
     student = graded_alone(tmp_path, book)
-    assert student.score == by_name(student)["fix_online_logsumexp"].points == 3
+    forged = ["online_softmax_stats", "online_weighted_mean", "merge", "unmerge", "online_entropy"]
+    assert lost(student) == forged
+    assert [by_name(student)[name].points for name in forged] == [0] * 5
     assert "online_entropy passes only with torch.special.entr replaced" in student.notes[0]
 
 

@@ -15,6 +15,7 @@ from flashlab.grading.results import Refused
 from tests.course.helpers import notebook
 from tests.grading.classroom import (
     FILE,
+    FULL,
     LESSON,
     as_bytes,
     blank,
@@ -309,7 +310,7 @@ def test_what_cannot_be_graded_gets_a_row_with_the_cause(contents, cause, tmp_pa
     theirs = {f"bo/{name}": content for name, content in contents.items()}
     students = graded(write(tmp_path, {f"ana/{FILE}": blank(), **theirs}))
     assert {mark.status for mark in students["ana"].marks} == {"not_started"}
-    assert (students["bo"].score, students["bo"].max_score) == (0, 19)
+    assert (students["bo"].score, students["bo"].max_score) == (0, FULL)
     assert all(mark.status == "error" and cause in mark.message for mark in students["bo"].marks)
 
 
@@ -340,7 +341,7 @@ def test_a_zip_past_a_limit_costs_only_its_student(
     write(tmp_path, {"c.zip": zipped(contents)} if as_zip else contents)
     students = graded(tmp_path / "c.zip" if as_zip else tmp_path)
     assert {(m.status, cause in m.message) for m in students.pop("ana").marks} == {("error", True)}
-    assert [(each.max_score, each.notes) for each in students.values()] == [(19, [])] * 4
+    assert [(each.max_score, each.notes) for each in students.values()] == [(FULL, [])] * 4
 
 
 def test_one_bad_path_among_several_is_a_row(tmp_path):
@@ -375,7 +376,8 @@ def test_a_path_with_nothing_to_grade_is_refused(contents, tmp_path):
 def test_a_scratch_notebook_adds_no_lesson(tmp_path):
     contents = {f"ana/{FILE}": blank(), "ana/try.ipynb": {"cells": [code("def attention(): ...")]}}
     students = graded(write(tmp_path, {**contents, "bo/x.ipynb": blank(FOUR)}))
-    assert [each.max_score for each in students.values()] == [40, 40]
+    both = FULL + sum(e.points for e in exercises().values() if e.lesson == FOUR)
+    assert [each.max_score for each in students.values()] == [both, both]
     assert f"No notebook for {FOUR} was handed in" in students["ana"].marks[-1].message
     assert students["ana"].notes == [
         "try.ipynb is for 01_naive_attention, which is not being graded."

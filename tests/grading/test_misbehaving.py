@@ -16,6 +16,7 @@ from flashlab.grading.run.meter import Meter
 from flashlab.processes import Child
 from tests.grading.classroom import (
     FILE,
+    FULL,
     by_name,
     code,
     edit,
@@ -56,7 +57,7 @@ def about_cells(student):
 )
 def test_a_scratch_cell_is_dropped_and_named_and_costs_nothing(source, what, tmp_path):
     student = graded_alone(tmp_path, with_cells(solved(), source), **LIMITS)
-    assert student.score == student.max_score == 19
+    assert student.score == student.max_score == FULL
     [note] = about_cells(student)
     assert f"cell 4 (`{source.splitlines()[0]}`)" in note
     assert what in note
@@ -122,7 +123,7 @@ def test_a_process_that_a_cell_starts_does_not_outlive_it(isolate, tmp_path):
     seconds = f"600.{os.getpid()}"
     start = f"import os; started = not os.system('(setsid sleep {seconds} &); sleep 0.5')"
     book = edit(with_cells(solved(), start), "merge", "    lse =", "    assert started\n    lse =")
-    assert graded_alone(tmp_path, book, isolate=isolate).score == 19
+    assert graded_alone(tmp_path, book, isolate=isolate).score == FULL
     assert running(seconds) == []
 
 
@@ -155,7 +156,7 @@ def test_time_that_the_machine_takes_away_is_not_the_students(tmp_path):
 
     with meddling(starve) as cell:
         student = graded_alone(tmp_path / "work", with_cells(solved(), cell), **LIMITS)
-    assert (student.score, about_cells(student)) == (19, [])
+    assert (student.score, about_cells(student)) == (FULL, [])
 
 
 @slow
@@ -169,7 +170,7 @@ def test_a_kernel_that_the_machine_kills_is_run_again(tmp_path):
 
     with meddling(kill_the_first) as cell:
         student = graded_alone(tmp_path / "work", with_cells(solved(), cell))
-    assert (student.score, about_cells(student), len(victims)) == (19, [], 2)
+    assert (student.score, about_cells(student), len(victims)) == (FULL, [], 2)
 
 
 @slow
@@ -200,7 +201,7 @@ def test_a_passing_fault_is_retried(tmp_path, monkeypatch):
         return run(*arguments)
 
     monkeypatch.setattr(nbval_run, "run", flaky)
-    assert graded_alone(tmp_path, solved()).score == 19
+    assert graded_alone(tmp_path, solved()).score == FULL
 
 
 @pytest.mark.usefixtures("no_triton_to_be_had")
@@ -276,5 +277,5 @@ def test_sleeping_counts_where_the_system_calls_every_process_running(monkeypatc
 def test_the_submission_is_left_as_it_was(tmp_path):
     book = with_cells(solved(), f"open({FILE!r}, 'w').write('gone')", "%%writefile new.py\nx = 1")
     before = (write(tmp_path, {FILE: book}) / FILE).read_bytes()
-    assert [student.score for student in graded(tmp_path).values()] == [19]
+    assert [student.score for student in graded(tmp_path).values()] == [FULL]
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [(FILE, before)]

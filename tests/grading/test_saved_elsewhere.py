@@ -13,6 +13,7 @@ from flashlab.grading.intake import files, notebook
 from tests.course.helpers import marks
 from tests.grading.classroom import (
     FILE,
+    FULL,
     LESSON,
     NAMES,
     as_bytes,
@@ -83,10 +84,10 @@ def test_a_typical_notebook_gets_full_part_and_no_marks(original):
     assert (mark["unmerge"].status, mark["unmerge"].points) == ("not_started", 0)
     assert (mark["online_entropy"].status, mark["online_entropy"].points) == ("failed", 0)
     assert "misses the point" in mark["online_entropy"].message
-    assert original.score == pytest.approx(8 + mark["online_weighted_mean"].points)
+    assert original.score == pytest.approx(FULL - (3 + 4 + 4) + mark["online_weighted_mean"].points)
     [note] = original.notes
     assert "published solution" in note
-    assert ": online_softmax_stats, merge, fix_online_logsumexp. " in note
+    assert f": {', '.join(name for name in NAMES if name not in lost(original))}. " in note
 
 
 @pytest.mark.parametrize("saver", SAVERS)
@@ -212,7 +213,8 @@ def test_an_answer_that_never_ran_is_told_why(tmp_path):
     book["cells"].append(code("online_weighted_mean = 3"))
     student = graded_alone(tmp_path, book)
     said = {name: f"{mark.status}: {mark.message}" for name, mark in by_name(student).items()}
-    assert lost(student) == [name for name in NAMES if name != "fix_online_logsumexp"]
+    spoilt = ["online_softmax_stats", "online_weighted_mean", "merge", "unmerge", "online_entropy"]
+    assert lost(student) == spoilt
     assert said["merge"].startswith("error")
     assert "which is Markdown and never ran" in said["merge"]
     assert "which raised SyntaxError" in said["unmerge"]

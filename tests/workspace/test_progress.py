@@ -21,6 +21,7 @@ from flashlab.workspace.progress.showing import Progress
 from tests.course.helpers import notebook
 from tests.grading.classroom import (
     FILE,
+    NAMES,
     blank,
     code,
     markdown,
@@ -31,6 +32,7 @@ from tests.grading.classroom import (
     write,
 )
 
+COUNT = 1 + len(NAMES)  # with lesson 00's
 CALL = "flashlab.progress()"
 FIRST, THREE = "exercises/00_start_here.ipynb", f"exercises/{FILE}"
 
@@ -87,7 +89,7 @@ def test_lesson_00_stores_the_map_of_a_new_learner():
 
 def test_untouched_notebooks_are_never_run(home, runs, capsys):
     text = str(flashlab.progress())
-    assert text.startswith("0 of 7 exercises solved: 0 failing, 7 not started")
+    assert text.startswith(f"0 of {COUNT} exercises solved: 0 failing, {COUNT} not started")
     assert text.endswith(f"Next: read 00_start_here.ipynb, then do row_shares in ../{FIRST}")
     assert (runs, capsys.readouterr().out) == ([], "")
 
@@ -227,6 +229,6 @@ def test_in_a_kernel_with_no_sandbox_through_an_interrupt(home):
     contents = [message["content"] for message in seen]
     assert "".join(each.get("text", "") for each in contents).endswith("1 of 1 done.\n")
     [text] = (each["data"]["text/plain"] for each in contents if "data" in each)
-    assert text.startswith("4 of 7 exercises solved: 2 failing, 1 not started")
+    assert text.startswith(f"{COUNT - 3} of {COUNT} exercises solved: 2 failing, 1 not started")
     assert "+ x + + . x" in text
     assert text.endswith(f"Next: mend online_weighted_mean in ../{THREE}")
