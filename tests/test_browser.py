@@ -8,6 +8,7 @@ import nbformat
 import pytest
 
 from tests import lab_driver
+from tests.grading.classroom import NAMES
 from tests.lab_driver import SCRIPTS, Lab, expect, pixels, run, until
 from tests.workbench.test_stepping import UNSCALED_SUM
 
@@ -295,7 +296,7 @@ def test_a_whole_lesson_and_its_exercises_under_plain_jupyter_lab(plain_lab):
     exercises = lab.opened(f"{title}: exercises")
     expect(exercises.get_by_role("heading", name="How spread out")).to_be_in_viewport()
     lab.run_all(exercises)
-    expect(exercises.locator(".jp-OutputArea", has_text="not started")).to_have_count(6)
+    expect(exercises.locator(".jp-OutputArea", has_text="not started")).to_have_count(len(NAMES))
     twins = sorted(word for word, name in tab_words(lab) if name == "03_online_softmax.ipynb")
     assert twins == ['"Exercises"', '"Lesson"']
     assert found_in_a_terminal(lab) == f"at {Path(SCRIPTS, 'flashlab')}"

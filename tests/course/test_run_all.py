@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import nbformat
 import pytest
 from jupyter_client.manager import run_kernel
 
@@ -116,4 +117,6 @@ def test_nbval_fails_each_unsolved_check():
     command = [sys.executable, "-m", "pytest", "-q", "--nbval-lax", "--noconftest"]
     notebook = "exercises/03_online_softmax.ipynb"
     done = subprocess.run([*command, notebook], cwd=ROOT, capture_output=True, text=True)
-    assert "6 failed, 14 passed" in done.stdout
+    code = [cell.source for cell in nbformat.read(ROOT / notebook, 4).cells if "outputs" in cell]
+    checks = sum(source.startswith("flashlab.check(") for source in code)
+    assert f"{checks} failed, {len(code) - checks} passed" in done.stdout

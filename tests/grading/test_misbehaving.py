@@ -74,7 +74,7 @@ def test_only_the_exercises_that_need_the_fault_are_lost(tmp_path):
     student = graded_alone(tmp_path, book, **LIMITS)
     mark = by_name(student)
     assert lost(student) == ["online_softmax_stats", "merge", "unmerge", "online_entropy"]
-    assert student.score == 6
+    assert student.score == FULL - sum(mark[name].max_points for name in lost(student))
     assert "It called exit()" in mark["online_softmax_stats"].message
     assert "was still running after 5 seconds" in mark["merge"].message
     assert "crashed the kernel and was dropped" in mark["unmerge"].message
