@@ -14,8 +14,8 @@ Rule = Callable[[Answer], None]
 class Wrong(Fault):
     """What a rule raises: how an answer misses the point, in words for the learner."""
 
-    def __init__(self, message: str, *, section: str = "") -> None:
-        super().__init__(message)
+    def __init__(self, message: str, result: Any = None, *, section: str = "") -> None:
+        super().__init__(message, result)
         self.section = section  # the lesson heading that covers it, if not the exercise's own
 
 
