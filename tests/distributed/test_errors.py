@@ -26,6 +26,8 @@ from flashlab.distributed import (
 from flashlab.distributed.peers import Peers
 from tests.distributed.ranks import Case, attention, faults, outcome, returned, run_all
 
+pytestmark = pytest.mark.ci
+
 BOTH = ("ring", "heads")
 SOON = 20  # seconds, on a busy machine. The group's own timeout is 30 minutes.
 
