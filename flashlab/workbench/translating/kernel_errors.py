@@ -61,6 +61,14 @@ _BY_MESSAGE = {
     r"Both operands must be same dtype": (
         "tl.dot needs one dtype on both sides: convert one of them, as in p.to(v.dtype)."
     ),
+    r"rank mismatch: TensorDescriptor|expected \d+ offsets": (
+        "A descriptor has one stride, one side of its block and one index for each axis of the "
+        "tensor that it describes. For one head of a (heads, n, d) tensor, the block is "
+        "[1, rows, d] and the indices are [head, first_row, 0]."
+    ),
+    r"expected value shape": (
+        "A descriptor stores a tile of just its block's shape, with any sides of 1: use .reshape."
+    ),
     r"'tensor' object does not support item": "A block cannot be changed in part: use tl.where.",
     r"unsupported tensor index: Ellipsis": "A kernel has no `...`: write x[:, None].",
 }

@@ -1,6 +1,7 @@
 """Run an answer on one case, and put whatever goes wrong into words."""
 
 import functools
+import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -124,7 +125,8 @@ def same(one: Any, other: Any) -> bool:
 
 
 def _cut_short(text: str) -> str:
-    text = text.strip()
+    # A tensor that is printed over several lines would push out the words that follow it.
+    text = re.sub(r"tensor\(\[[^()]*\n[^()]*\)", "tensor(...)", text.strip())
     kept = "\n".join(text.split("\n")[:_MOST_ERROR_LINES])[:_LONGEST_ERROR]
     return text if kept == text else f"{kept.rstrip()} ..."
 

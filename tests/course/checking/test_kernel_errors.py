@@ -11,6 +11,7 @@ from tests.course.kernel_helpers import edited
 pytestmark = pytest.mark.triton
 
 ADD, COPY, SOFTMAX, MATMUL = "scale_and_add", "strided_copy", "row_softmax", "tiled_matmul"
+DESCRIBED = "tuned_forward"
 DOT, LOAD_X = 'tl.dot(a, b, input_precision="ieee")', "tl.load(x_ptr + offsets, mask=inside)"
 MAXIMUM, MASK = "tl.maximum(m, tl.max(s, 0))", "(rows[:, None] < n) & (cols[None, :] < d)"
 OBLONG = "*x.stride(), block_rows, block_cols", "*x.stride(), block_rows, 2 * block_cols"
@@ -84,6 +85,10 @@ ADVISED = [
     (ADD, "one list", ("alpha * x", "tl.full(block, 1, tl.float32)")),
     (ADD, "whole number", ("alpha * x", "x / tl.sqrt(block)")),
     (ADD, "whole number", ("alpha * x", "x / tl.sqrt(n)")),
+    (DESCRIBED, "for each axis", ("[1, block_q, d]", "[block_q, d]")),
+    (DESCRIBED, "for each axis", ("x.flatten(0, 1), [1, block_q", "x, [1, block_q")),
+    (DESCRIBED, "for each axis", ("Q.load([head, i, 0])", "Q.load([i, 0])")),
+    (DESCRIBED, "use .reshape", ("o.to(O.dtype).reshape(1, block_q, d)", "o.to(O.dtype)")),
 ]
 
 # These raise too, for reasons that no sentence covers, or that Python's own message gives.
@@ -130,6 +135,12 @@ def test_another_error_gets_none(fault):
     name, *edits = fault
     said = message(name, edits)
     assert re.fullmatch(r"(Here [^\n]*(32|\d)\.)?", advice(said)), said  # only its operands
+
+
+def test_a_tensor_in_an_error_does_not_hide_the_rest_of_it():
+    said = message(DESCRIBED, [("[1, block_q, d]", "[block_q, d]")])
+    assert "base=tensor(...), shape=torch.Size([1, 128, 64])" in said
+    assert "block_shape=[64, 64]" in said
 
 
 @pytest.mark.parametrize(("divisor", "told"), [("l", True), ("(2 * l[:, None])", False)])
