@@ -138,6 +138,8 @@ def test_each_limit_points_to_a_heading_of_the_lesson():
             "inputs that are not contiguous",
         ),
         ("FastAttention", ("do = do.contiguous()", "pass"), "inputs that are not contiguous"),
+        ("tuned_forward", ("p.to(v_tile.dtype)", "p.to(tl.float16)"), "bfloat16"),
+        ("FastAttention", ("ds.to(q_tile.dtype)", "ds.to(tl.float16)"), "bfloat16"),
     ],
 )
 def test_a_fault_with_no_name_is_caught_on_its_own_rung(name, edit, label):

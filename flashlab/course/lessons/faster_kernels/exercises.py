@@ -17,7 +17,7 @@ from flashlab.course.lessons.faster_kernels import budget as limits
 from flashlab.course.lessons.faster_kernels.budget import budget, head_by_head
 
 _BASE_2, _EDGES = limits.SECTIONS[limits.base_2], limits.SECTIONS[limits.masks_on_edges]
-_DESCRIPTORS = limits.SECTIONS[limits.descriptors]
+_HALF, _DESCRIPTORS = limits.SECTIONS[limits.half_precision], limits.SECTIONS[limits.descriptors]
 _BACKWARD, _BUDGET = limits.SECTIONS[limits.no_transposed_weights], "A budget"
 
 Pose = Callable[..., tuple[Any, ...]]  # as in `kernel_cases`, and it can also be given `do`
@@ -88,6 +88,7 @@ def _in_own_blocks(pose: Pose, first_section: str = "") -> list[Rung]:
         causal("a tile with one visible score", 129, 130),
         causal("a tile with one hidden score", 30, 156),
         causal("rows that see nothing", 200, 60, d=128),
+        rung("bfloat16", 9, 12, _HALF, dtype=torch.bfloat16),
     ]
 
 
