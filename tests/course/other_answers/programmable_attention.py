@@ -149,8 +149,9 @@ def window_keys(Q, K, V, L, DO, DELTA, DK, DV, n_q, n_k, left, right, SCAN: tl.c
     c = j + tl.arange(0, BK)
     k, v = load_tile(K + h * n_k * D, c, n_k, D), load_tile(V + h * n_k * D, c, n_k, D)
     dk, dv = tl.zeros([BK, D], tl.float32), tl.zeros([BK, D], tl.float32)
-    low = 0 if SCAN else tl.maximum(j - right, 0) // BQ
-    high = tl.cdiv(n_q if SCAN else tl.minimum(j + BK + left, n_q), BQ)
+    first, stop = tl.maximum(j - right, 0), tl.minimum(tl.minimum(j + BK, n_k) + left, n_q)
+    low = 0 if SCAN else first // BQ
+    high = tl.cdiv(n_q if SCAN else tl.where(first < stop, stop, 0), BQ)
     for b in range(low, high):
         r = b * BQ + tl.arange(0, BQ)
         gap = c[None, :] - r[:, None]
