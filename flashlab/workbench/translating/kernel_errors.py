@@ -66,9 +66,6 @@ _BY_MESSAGE = {
         "tensor that it describes. For one head of a (heads, n, d) tensor, the block is "
         "[1, rows, d] and the indices are [head, first_row, 0]."
     ),
-    r"expected value shape": (
-        "A descriptor stores a tile of just its block's shape, with any sides of 1: use .reshape."
-    ),
     r"'tensor' object does not support item": "A block cannot be changed in part: use tl.where.",
     r"unsupported tensor index: Ellipsis": "A kernel has no `...`: write x[:, None].",
 }
@@ -124,6 +121,10 @@ def _lesson(step: Step, cause: BaseException) -> str:
         if blocks and all(len(x.shape) == 1 and not x.dtype.is_floating() for x in blocks):
             return "Two vectors make a tile only as rows[:, None] and cols[None, :]."
         return ""
+    if step.called == "store" and blocks:
+        wanted = tuple(map(int, getattr(step.value(step.operands()[0]), "block_shape", ())))
+        if wanted and wanted != tuple(map(int, blocks[-1].shape)):
+            return f"This descriptor stores blocks of {wanted}: use .reshape."
     if any(x.dtype.is_ptr() for x in blocks[accesses:]):
         return (
             "A pointer only says where numbers are, and knows no sizes. Add whole numbers to it, "

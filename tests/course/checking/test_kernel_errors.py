@@ -88,7 +88,8 @@ ADVISED = [
     (DESCRIBED, "for each axis", ("[1, block_q, d]", "[block_q, d]")),
     (DESCRIBED, "for each axis", ("x.flatten(0, 1), [1, block_q", "x, [1, block_q")),
     (DESCRIBED, "for each axis", ("Q.load([head, i, 0])", "Q.load([i, 0])")),
-    (DESCRIBED, "use .reshape", ("o.to(O.dtype).reshape(1, block_q, d)", "o.to(O.dtype)")),
+    (DESCRIBED, "(1, 64, 64): use .reshape", ("(O.dtype).reshape(1, block_q, d)", "(O.dtype)")),
+    (DESCRIBED, "(1, 64, 64): use .reshape", ("o.to(O.dtype).reshape(1, block_q, d)", "o")),
 ]
 
 # These raise too, for reasons that no sentence covers, or that Python's own message gives.
