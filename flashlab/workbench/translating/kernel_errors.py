@@ -121,7 +121,7 @@ def _lesson(step: Step, cause: BaseException) -> str:
         if blocks and all(len(x.shape) == 1 and not x.dtype.is_floating() for x in blocks):
             return "Two vectors make a tile only as rows[:, None] and cols[None, :]."
         return ""
-    if step.called == "store" and blocks:
+    if step.called == "store" and blocks and isinstance(cause, AssertionError):
         wanted = tuple(map(int, getattr(step.value(step.operands()[0]), "block_shape", ())))
         if wanted and wanted != tuple(map(int, blocks[-1].shape)):
             return f"This descriptor stores blocks of {wanted}: use .reshape."

@@ -109,6 +109,8 @@ UNADVISED = [
     (ADD, ("alpha * x", "x + tl.arange(0, 2 * block)")),
     (ADD, ("empty_like(x)", "empty_like(x).no_such_method().float()")),
     (MATMUL, (DOT, 'tl.dot(a, b, input_precision="best")')),
+    (DESCRIBED, (".reshape(1, block_q, d))", ".reshape(1, block_q, d), mask=rows < n_q)")),
+    (DESCRIBED, ("[head, i, 0], o.to(O.dtype).reshape(1, block_q, d)", "o[None, :, :], head")),
 ]
 
 
