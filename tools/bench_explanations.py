@@ -29,8 +29,10 @@ EXERCISES = (
     *("causal_backward", "MyFlashAttention", "window_forward", "cache_step", "split_decode"),
     *("paged_decode", "fix_stacked_decode", "shared_prefix_decode", "triton_key_loop"),
     *("triton_ragged_heads", "triton_forward", "strided_forward", "triton_dk_dv", "triton_dq"),
+    *("edge_masked_forward", "lean_dk_dv", "walk_tiles", "split_partials", "paged_drafts"),
+    "attend_to_chosen",
 )
-_BLAMING = "first step that goes wrong", "Right until", "A small change to"
+_BLAMING = "first step that goes wrong", "Right until", "A small change to", "never updates"
 
 
 class Mutant(NamedTuple):

@@ -1,10 +1,11 @@
 """What an exercise is: a named function, a ladder of cases, and the point that it must make."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from flashlab.course.handout import given_statements
 from flashlab.workbench.spec import Answer, Case, Fault, Pointer, Spec
 
 # The point of an exercise, beyond its values. It calls the answer as it likes, and raises `Wrong`.
@@ -70,6 +71,10 @@ class Exercise(Spec):
     @property
     def may_use_atomics(self) -> bool:
         return self.lesson >= "09"  # where they are taught
+
+    @property
+    def given(self) -> Collection[str]:
+        return given_statements(self.lesson, self.name)
 
     def seeded(self, seed: int) -> "Exercise":
         """The same exercise, with its random inputs drawn from another seed."""

@@ -6,6 +6,9 @@ import json
 import re
 from typing import Any
 
+from flashlab.course.material import lessons, material
+from flashlab.tracing.statements import statements
+
 Notebook = dict[str, Any]
 
 SOLUTION_ONLY = "solution-only"  # the tag of the solutions' title, and of what explains an answer
@@ -48,6 +51,16 @@ def is_untouched(exercise: Notebook) -> bool:
     """Whether the cells still say what they said when `without_answers` made them."""
     handed_out = exercise["metadata"].get("flashlab", {}).get("as_handed_out")
     return bool(handed_out == _fingerprint(exercise))
+
+
+def given_statements(lesson: str, name: str) -> set[str]:
+    """Those that a learner finds in an exercise's cell. None are known of an instructor's own."""
+    if lesson not in lessons():
+        return set()
+    notebook = json.loads((material() / "solutions" / f"{lesson}.ipynb").read_bytes())
+    cells = (c for c in notebook["cells"] if c["metadata"].get("nbgrader", {}).get("solution"))
+    stubs = (_stub(c) for c in cells if c["metadata"]["nbgrader"]["grade_id"] == name)
+    return {each.text for stub in stubs for each in statements(stub).values()}
 
 
 def _stub(cell: dict[str, Any]) -> str:

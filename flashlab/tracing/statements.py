@@ -1,6 +1,7 @@
 """Cut a file into statements, each with the names that it reads and binds."""
 
 import ast
+import builtins
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ class Statement:
     # In `a, b = x, y` and `return x, y`: for each name or item, the only names that go into it.
     items: dict[str, frozenset[str]]
     computes: bool  # it does more than hand values on
-    compares: bool
+    compares: tuple[frozenset[str], ...]  # the names in each comparison
     slices: bool  # it takes or sets a part of something, by a variable
     stores: bool  # it sets one
     steers: bool  # it is a loop, an `if` or a launch
@@ -57,7 +58,7 @@ def _statement(node: ast.stmt, parts: list[ast.AST], text: str) -> Statement:
         binds=frozenset(x.id for x in names if isinstance(x.ctx, ast.Store)),
         items=dict(_items(node)),
         computes=updates or slices or any(map(_computes, parts)),
-        compares=any(isinstance(x, ast.Compare) for x in parts),
+        compares=tuple(_names(x) for x in parts if isinstance(x, ast.Compare)),
         slices=slices,
         stores=any(isinstance(x.ctx, ast.Store) for x in subscripts),
         steers=launches or isinstance(node, ast.For | ast.While | ast.If),
@@ -82,6 +83,6 @@ def _computes(node: ast.AST) -> bool:
     match node:
         case ast.Constant(value):
             return type(value) in (int, float)
-        case ast.Call(ast.Name(name)):  # one of the user's own functions, or the like of `zip`
-            return name in ("min", "max")
+        case ast.Call(ast.Name(name)):  # a helper's arguments are chosen here, unlike `zip`'s
+            return name in ("min", "max") or not hasattr(builtins, name)
     return isinstance(node, ast.BinOp | ast.UnaryOp | ast.Compare | ast.Call)

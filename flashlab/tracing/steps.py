@@ -7,7 +7,7 @@ import itertools
 import linecache
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType
 from typing import Any
@@ -35,6 +35,7 @@ class Step:
     program: tuple[int, ...] | None  # inside a kernel
     sources: list["Value"]
     number: int = 0  # its place in the order in which steps end
+    stores: bool = False  # it sets a part of a tensor, even if only to what that held
 
     def item(self, name: str) -> "Step":
         """As it bears on one of the names that it binds, or one of the items that it returns."""
@@ -53,7 +54,8 @@ class Value:
     numbers: np.ndarray | None = None  # in float64
     changed: np.ndarray | None = None  # which of them, if it was changed in place
     earlier: "Value | None" = None  # and what it was before
-    is_boolean: bool = False
+    kind: str = "float"  # or "int" or "bool"; empty if it is none of those
+    sizes: tuple[int, ...] = ()  # its shape, if it has no `numbers`
     is_narrow: bool = False  # its dtype has fewer than 32 bits
 
     @property
@@ -63,6 +65,13 @@ class Value:
     @property
     def variable(self) -> str:
         return self.name.partition("[")[0]
+
+    @property
+    def is_worked_out(self) -> bool:
+        """Whether its line does more than hand it on. In a kernel, even to copy an index does."""
+        statement = self.step.statement
+        is_index = bool(self.step.program) and self.kind == "int" and self.name in statement.binds
+        return statement.computes or is_index
 
 
 @dataclass
@@ -103,6 +112,11 @@ class _Call:
     def sources(self, names: Iterable[str]) -> list[Value]:
         return [value for name in dict.fromkeys(names) for value in self.made_by.get(name, ())]
 
+    def going_in(self, names: Collection[str]) -> list[Value]:
+        """As the running statement found them: a program owes nothing to the one before it."""
+        assert self.step
+        return [value for value in self.step.sources if value.variable in names]
+
     def calling(self, number: int) -> tuple[Step, list[str]]:
         """The call that the running statement is making, as a step, and the variables in it."""
         assert self.step
@@ -112,7 +126,7 @@ class _Call:
         reads = self.step.statement.reads
         names = [x.id for x in reads if begins <= (x.lineno, x.col_offset) < ends]
         helper = [x for x in self.step.sources if x.name == RESULT][-1:]  # as in `load(at(i))`
-        return replace(self.step, sources=self.sources(names) + helper, number=number), names
+        return replace(self.step, sources=self.going_in(names) + helper, number=number), names
 
 
 class _Recorder:
@@ -126,7 +140,10 @@ class _Recorder:
     def enter(self, frame: FrameType, event: str, arg: Any) -> Any:
         name = frame.f_code.co_name
         if not blame.is_own(frame):
-            self._stores += name.startswith(("store", "atomic_", "scatter"))
+            if name.startswith(("store", "atomic_", "scatter")):
+                self._stores += 1
+                if self._stack and (step := self._stack[-1].step) and step.program:
+                    step.stores = True
             if name != "load" or self._loading or not (self._stack and _program()):
                 return None
             self._loading, frame.f_trace_lines = True, False
@@ -171,10 +188,11 @@ class _Recorder:
             call.turns[statement] += 1
             sources = call.sources(name.id for name in statement.reads)
             call.step = Step(statement, call.number, call.turns[statement], _program(), sources)
+            call.step.stores = statement.stores
         elif event == "return":
             step = self._finish(call)
             self._stack.pop()
-            if step:
+            if step and arg is not None:
                 self._return(step, arg)
         return self._in_own_code
 
@@ -183,7 +201,7 @@ class _Recorder:
         self.recording.values += values
         caller = self._stack[-1].step if self._stack else None
         (caller.sources if caller else self.recording.returned).extend(
-            values or [Value(RESULT, step, is_boolean=_is_boolean(result))]
+            values or [_without_numbers(RESULT, step, result)]
         )
 
     def _finish(self, call: _Call) -> Step | None:
@@ -200,8 +218,8 @@ class _Recorder:
             self._note_changes(each, step, bound if each is call else frozenset())
         for name in bound:
             if not call.made_by[name]:
-                is_boolean = _is_boolean(call.frame.f_locals.get(name))
-                call.made_by[name] = [Value(name, step.item(name), is_boolean=is_boolean)]
+                x = call.frame.f_locals.get(name)
+                call.made_by[name] = [_without_numbers(name, step.item(name), x)]
         return step
 
     def _note_changes(self, call: _Call, step: Step, bound: frozenset[str]) -> None:
@@ -245,9 +263,9 @@ def _passed(caller: _Call, parameters: Mapping[str, Any], number: int) -> dict[s
     made_by = {}
     for parameter, x in parameters.items():
         identity = _identity(x)
-        same = caller.sources(name for name, held in given.items() if identity in held)
+        same = caller.going_in([name for name, held in given.items() if identity in held])
         step = replace(call, statement=handing_on, sources=same) if same else call
-        made_by[parameter] = [Value(parameter, step, _numbers(x))]
+        made_by[parameter] = [replace(_without_numbers(parameter, step, x), numbers=_numbers(x))]
     return made_by
 
 
@@ -261,9 +279,11 @@ def _identity(x: Any) -> Any:
     return x if isinstance(x, int | float) else id(x)
 
 
-def _is_boolean(x: Any) -> bool:
+def _without_numbers(name: str, step: Step, x: Any) -> Value:
     block = x if isinstance(x, Tensor) else _block(x)
-    return block is not None and "bool" in str(block.dtype)
+    dtype = type(x).__name__ if block is None else str(block.dtype)
+    kind = next((each for each in ("float", "int", "bool") if each in dtype), "")
+    return Value(name, step, kind=kind, sizes=() if block is None else tuple(block.shape))
 
 
 def _is_narrow(x: Any) -> bool:

@@ -1,7 +1,7 @@
 """What a function is held to: a reference, and a ladder of cases."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -107,6 +107,11 @@ class Spec:
     def allowed(self, arguments: Sequence[Any], right: Sequence[Any]) -> Mapping[str, Tensor]:
         """The error that each entry of a result may have, if not `compare`'s usual share."""
         return {}
+
+    @property
+    def given(self) -> Collection[str]:
+        """The statements that its author was handed, which are right and so are not blamed."""
+        return ()
 
     @property
     def fixes_dtypes(self) -> bool:

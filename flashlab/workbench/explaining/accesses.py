@@ -61,6 +61,7 @@ class Clue(NamedTuple):
     lines: Sequence[str]
     loaded: Sequence[str] = ()  # the arguments that those lines load, if they are not stores
     needed: int = 0  # how many elements they have, if some are never loaded
+    in_use: bool = False  # the fault may be in a line that uses what was loaded
 
 
 class Scene:
@@ -91,9 +92,10 @@ class Scene:
         """In a result that began as zeros, where a gap is no fault in itself."""
         wrong = self._trial.differ(self._name, self._got, self._right)
         written = self._touched(self._got, loading=False)
-        if written is None or (wrong & written).any():
+        if written is None or not (missed := wrong & ~written).any():
             return None
-        text = f"No program stored to {element(self._name, wrong)}, or to any other wrong entry."
+        others = ", or to any other wrong entry" * torch.equal(missed, wrong)
+        text = f"No program stored to {element(self._name, missed)}{others}."
         return Clue(text, self._lines(self._got, loading=False))
 
     def _strides(self) -> Clue | None:
@@ -137,7 +139,7 @@ class Scene:
         text = "It is as if the rows and columns of {} had changed places."
         for name, x in self._tensors.items():
             if square(x) and self._gives(self._trial.reference, {name: x.mT}, self._got):
-                return Clue(text.format(name), self._lines(x, loading=True), [name])
+                return Clue(text.format(name), self._lines(x, loading=True), [name], in_use=True)
         if square(self._got) and self._alike(self._got, self._right.mT):
             return Clue(text.format(self._name), self._lines(self._got, loading=False))
         return None
@@ -155,12 +157,13 @@ class Scene:
         return None
 
     def _holding(self, x: Tensor) -> list[Given]:
-        """By value, since a launcher may pass on a copy, or fold the leading dimensions."""
+        """By value, since a launcher may copy or cast it, or fold the leading dimensions."""
         return [
             each
             for each in self._given
-            if (each.tensor.dtype, each.tensor.numel()) == (x.dtype, x.numel())
-            and torch.allclose(each.tensor.flatten(), x.flatten(), 0, 0, equal_nan=True)
+            if (each.tensor.is_floating_point(), each.tensor.numel())
+            == (x.is_floating_point(), x.numel())
+            and torch.allclose(each.tensor.flatten().to(x.dtype), x.flatten(), 0, 0, equal_nan=True)
         ]
 
     def _touched(self, x: Tensor, *, loading: bool) -> Tensor | None:

@@ -29,6 +29,7 @@ _JOINING["float"] = "add", "sub", "mul", "truediv"
 _CHAINS = {"add": (ast.Add, ast.Sub), "mul": (ast.Mult, ast.Div), "and": (ast.BitAnd,)}
 _CHAINS |= {"sub": _CHAINS["add"], "truediv": _CHAINS["mul"]}
 LARGE = 3.0  # the cost of a change that brings in a new term
+AROUND = 4.5  # and of one that goes around, to which any other is preferred
 
 
 class Change(NamedTuple):
@@ -36,6 +37,7 @@ class Change(NamedTuple):
     make: Callable[..., Any]
     reshapes: bool = False  # on purpose
     joins: bool = False  # it brings in a new term
+    goes_around: bool = False  # it may only keep a run away from the fault
     words: str = ""  # what it shows, as a sentence
 
     @property
@@ -78,6 +80,9 @@ def _after(site: Site, cost: float, then: Callable[..., Any], **more: Any) -> Ch
 def small(site: Site, x: Any, variables: Variables) -> Iterator[Change]:
     """Those that add no term, for a site whose value was `x`."""
     node, of = site.node, kind(x)
+    if site.carried:
+        yield from _updates(site, x, variables)
+        return
     if site.operator:
         yield from _of_operators(site)
     match node:
@@ -114,6 +119,21 @@ def small(site: Site, x: Any, variables: Variables) -> Iterator[Change]:
         yield from _of_axes(site, np.shape(x))
 
 
+def _updates(site: Site, x: Any, variables: Variables) -> Iterator[Change]:
+    """The likeliest to need one still holds the one number with which it was filled."""
+    for other, y in variables.items():
+        if kind(x) == kind(y) == "float" and np.shape(x) in (np.shape(y), ()):
+            likeness = difflib.SequenceMatcher(None, site.carried, other).ratio()
+            cost = 1.5 - likeness + (np.unique(x).size > 1)
+            yield Change(cost, lambda v, _, other=other: v[other], reshapes=True)
+
+
+def of_a_bound(site: Site, x: Any, _: Variables) -> Iterator[Change]:
+    """0, so that a loop, or the one that masks, takes in every tile."""
+    if kind(x) == "int" and not np.ndim(x) and isinstance(site.parent, ast.Assign):
+        yield _after(site, AROUND, lambda x: x * 0, goes_around=True)
+
+
 def _of_operators(site: Site) -> Iterator[Change]:
     for n, other in enumerate(_OTHER_OPERATORS.get(site.operator, ())):
         compute = operation(other)
@@ -147,7 +167,7 @@ def _begins_chain(site: Site, operator: str) -> bool:
 def large(site: Site, x: Any, variables: Variables) -> Iterator[Change]:
     """Those that join another term to its value, or to what it updates."""
     of, compute = kind(x), _plain(site)
-    if isinstance(site.node, ast.Assign) or isinstance(site.parent, ast.UnaryOp):
+    if isinstance(site.node, ast.Assign) or isinstance(site.parent, ast.UnaryOp) or site.carried:
         return
     for operator in _JOINING.get(of, ()):
         join = operation(operator)

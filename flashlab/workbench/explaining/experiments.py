@@ -19,7 +19,7 @@ import numpy as np
 from flashlab.tracing import steps
 from flashlab.tracing.statements import Statement
 from flashlab.workbench.explaining import changes, sites
-from flashlab.workbench.explaining.changes import LARGE, Change, kind
+from flashlab.workbench.explaining.changes import AROUND, LARGE, Change, kind
 from flashlab.workbench.explaining.inquiry import Inquiry
 from flashlab.workbench.explaining.mends import Mend, cut_alike, parting, varies
 from flashlab.workbench.explaining.rehearsal import Rehearsal, fingerprint
@@ -28,7 +28,8 @@ from flashlab.workbench.explaining.trial import Filling, Results, Trial
 
 # Work is counted, not timed, so that a message is the same on any machine. Its unit is about a
 # microsecond. These are for PyTorch, and then for Triton.
-_WORK = 380_000, 1_300_000
+_WORK = 600_000, 3_200_000
+_WORK_AFTER_A_MEND = 125_000, 430_000
 _A_RUN = 200, 2_500
 _A_VISIT = 2.5, 20
 _A_NOTED_VISIT, _A_REHEARSED_VISIT, _A_LOOK_UP = 40, 10, 60
@@ -47,7 +48,8 @@ class Experiments:
         spent: int,  # already, on this failure
     ) -> None:
         run, evidence = inquiry.run, inquiry.evidence
-        self._is_about_memory = inquiry.clue is not None  # which no arithmetic would mend
+        # No arithmetic would mend such a fault.
+        self._is_about_memory = bool(inquiry.clue and not inquiry.clue.in_use)
         self._has_wrong_step = bool(evidence and evidence.value)
         self._hook, self._failing, self._passing, self._harder = hook, failing, passing[-2:], harder
         self._knows, self._triton = run.table.knows if inquiry.is_covered else None, failing.triton
@@ -96,8 +98,9 @@ class Experiments:
                 continue
             if site.statement not in found or mend.rank < found[site.statement].rank:
                 found[site.statement] = mend
-            if mend.is_whole:  # only other lines that would do as well are still to be found
-                self._work = min(self._work, _WORK[self._triton] / 3)
+            # Only other lines that would do as well are then still to be found.
+            if mend.is_whole and not change.goes_around:
+                self._work = min(self._work, _WORK_AFTER_A_MEND[self._triton])
         return sorted(found.values(), key=lambda mend: mend.rank)
 
     def _likeliest(self, found: Mapping[Statement, Mend]) -> Iterator[tuple[Site, Change]]:
@@ -108,9 +111,12 @@ class Experiments:
         def push(start: float, cost: float, site: Site, item: Any, rehearsed: bool = False) -> None:
             heapq.heappush(queue, (start + cost, next(order), cost, site, item, rehearsed))
 
-        for site in filter(self._failed.visits, self._hook.sites):
+        own = (x for x in self._hook.sites if x.statement.text not in self._run.given)
+        for site in filter(self._failed.visits, own):
             push(self._distance(site) / 2, 1, site, changes.small)
             push(self._distance(site) * 0.9, LARGE - 1, site, changes.large)
+            if self._steers(site):  # these are few, and so are tried at any distance
+                push(2 - AROUND, AROUND, site, changes.of_a_bound)
         while queue and self._work > 0:
             priority, _, cost, site, item, rehearsed = heapq.heappop(queue)
             whole = {statement: x.change.cost for statement, x in found.items() if x.is_whole}
@@ -119,6 +125,8 @@ class Experiments:
             ):
                 continue
             if rehearsed:
+                if self._has_wrong_step and self._steers(site) and not item.is_plain:
+                    item = item._replace(cost=AROUND, goes_around=True)
                 yield site, item
                 continue
             with suppress(Exception):  # the change makes no sense here, or numpy is not torch
@@ -131,6 +139,17 @@ class Experiments:
                         self._work -= 4
                 elif (doubt := self._doubt(site, item)) is not None:
                     push(priority - cost + doubt, cost, site, item, rehearsed=True)
+
+    @cached_property
+    def _steering(self) -> set[str]:
+        """The variables that steer a kernel's loops and branches."""
+        headers = (x for x in self._run.recording.steps if x.statement.steers and x.program)
+        return {name.id for step in headers for name in step.statement.reads}
+
+    def _steers(self, site: Site) -> bool:
+        return not (
+            site.carried or site.statement.steers or self._steering.isdisjoint(site.statement.binds)
+        )
 
     def _distance(self, site: Site) -> float:
         return min(self._distances.get(site.statement, _FAR), _FAR)
@@ -159,11 +178,13 @@ class Experiments:
             doubt += -0.5 if self._knows(new) else 1.5 if not change.joins else 4
         elif of == "float" and change.joins:
             doubt += 1
-        upset = self._upsets(site, change)
+        upset = not change.goes_around and self._upsets(site, change)
         if (key := (site, upset, *prints)) in self._seen:
             return None
         self._seen.add(key)
-        return doubt + upset * (3.25 if change.joins else 1.5)
+        # A kernel that passed would seldom still do so with other addresses.
+        moves = self._triton and of in ("pointer", "int")
+        return doubt + upset * (3.25 if change.joins or moves else 1.5)
 
     def _upsets(self, site: Site, change: Change) -> bool:
         """Whether it would change a value in a run that passed."""
@@ -218,10 +239,12 @@ class Experiments:
             if left is None or self._only_hides(mended, first) or any(map(fails, self._passing)):
                 return None
             misses = 0 if left else sum(map(fails, self._trying))
-            if not (left or misses) or change.cost + self._distance(site) <= _FAR:  # or it is luck
+            is_near = change.cost + self._distance(site) <= _FAR and not change.goes_around
+            if not (left or misses) or is_near:  # or it is luck
                 was = {name: int(x.sum()) for name, x in self._wrong.items()}
                 doubt = self._doubt_of_line(site, change, not (left or misses))
-                return Mend(site, change, was, left, misses, first, doubt)
+                parts = None if change.goes_around else first  # its turns are of other tiles
+                return Mend(site, change, was, left, misses, parts, doubt)
         return None
 
     def _doubt_of_line(self, site: Site, change: Change, is_whole: bool) -> tuple[float, ...]:

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from flashlab.tracing import steps
+from flashlab.tracing.statements import Statement
 from flashlab.tracing.torch_trace import tensors_in
 from flashlab.workbench.explaining import accesses
 from flashlab.workbench.explaining.experiments import Experiments
@@ -39,11 +40,13 @@ def explain(
         result, run = next(iter(wrong.values())), _read(failing, recording)
         scene = accesses.Scene(failing, result.name, recording.result[result.name], given[:])
         others = (x for name, x in recording.result.items() if name not in wrong)
+        passed = _passed(easier)
         inquiry = Inquiry(
             run,
             result,
             right_ones=[array(x) for x in others if isinstance(x, Tensor)],
-            passed=functools.cache(lambda: _passed(easier)),
+            passed=functools.cache(lambda: _read(easier[-1], passed) if passed else None),
+            new=_new(recording, passed),
             clue=scene.clue() if given else None,
         )
         evidence, mends = inquiry.evidence, []
@@ -90,6 +93,7 @@ def _read(trial: Trial, recording: steps.Recording) -> Run:
         problems if sum(each.masked.size for each in problems) <= _MOST_SCORES else [],
         [*known, *_values(done)],
         sizes=[x for x in arguments.values() if type(x) is int],
+        given=trial.given,
     )
 
 
@@ -112,10 +116,16 @@ def _values(done: Sequence[Operation]) -> Iterator[Quantity]:
                 yield Quantity("", numbers)
 
 
-def _passed(easier: Sequence[Trial]) -> Run | None:
+def _passed(easier: Sequence[Trial]) -> steps.Recording | None:
     with suppress(steps.TooLong):
-        return _read(easier[-1], _recorded(easier[-1], Filling())) if easier else None
+        return _recorded(easier[-1], Filling()) if easier else None
     return None
+
+
+def _new(failed: steps.Recording, passed: steps.Recording | None) -> set[Statement]:
+    """The statements that only the run that failed came to."""
+    old = {step.statement for step in (passed or failed).steps}
+    return {step.statement for step in failed.steps} - old
 
 
 def _recorded(trial: Trial, filling: Filling) -> steps.Recording:

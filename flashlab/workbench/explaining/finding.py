@@ -1,7 +1,7 @@
 """Put the evidence and the experiments into a few sentences, with at most four lines of code."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from flashlab.workbench.explaining.recognize import Run
 
 MOST_LINES = 4
 UNSURE = "No cause was found for certain."
+_DEPENDS = "That depends on:"
 _LONGEST_LINE = 200
 _ORDINALS = "first", "second", "third", "fourth", "fifth", "sixth"
 
@@ -42,6 +43,13 @@ class Finding:
         )
         return "\n".join(filter(None, (self.gist, self.fact, self.text + quote(self.at), *related)))
 
+    def beyond(self, said: str) -> "Finding | None":
+        """What it adds to a message that has told of the fault, and quoted its line."""
+        if self.is_mend:
+            return None if self.at in said else replace(self, gist="", fact="", related={})
+        lines = [x for x in self.related.get(_DEPENDS, ()) if x not in said][: MOST_LINES - 1]
+        return replace(self, gist="", fact="", related={_DEPENDS: lines}) if lines else None
+
 
 def _cut_short(line: str) -> str:
     """A launch may have thirty arguments."""
@@ -52,7 +60,7 @@ def from_evidence(run: Run, evidence: Evidence, mends: Sequence[Mend]) -> Findin
     places = [*(mend.site.statement for mend in mends[:1]), *(x.statement for x in evidence.steps)]
     lines, value = list(dict.fromkeys(x.text for x in places)), evidence.value
     if not value:
-        related = {"That depends on:": lines[:MOST_LINES]}
+        related = {_DEPENDS: lines[:MOST_LINES]}
         step = next(iter(evidence.steps), None)
         return Finding("", "", related, run, step, {}, evidence.gist, evidence.fact)
     at, right = value.step.statement.text, _next_total(run, value)
@@ -78,6 +86,7 @@ def _going_in(run: Run, step: Step) -> str:
 def from_mends(run: Run, evidence: Evidence | None, mends: Sequence[Mend]) -> Finding:
     best = mends[0]
     step = next(x for x in run.recording.steps if x.statement is best.site.statement)
+    sources = step.sources
     evidence, sentences, rights = evidence or Evidence({}), [], {}
     first = evidence.value
     if best.parting:
@@ -88,11 +97,14 @@ def from_mends(run: Run, evidence: Evidence | None, mends: Sequence[Mend]) -> Fi
             sentences.append(_wrong_step(run, value, right, True))
             step, rights = value.step, {value.name: right}
     sentences.append(f"{_what_it_mends(best)} {best.change.words}".strip())
-    alike = {x.site.statement.text: x.site.line for x in mends if x.rank[:2] == best.rank[:2]}
+    as_good = (x for x in mends[1:] if x.rank[:2] == best.rank[:2] and not x.change.goes_around)
+    alike = {x.site.statement.text: x.site.line for x in (best, *as_good)}
     lines = list(alike.values())[:MOST_LINES]
     # A larger change, or one that does not always help, may only make up for a fault elsewhere.
     room = MOST_LINES if not best.is_whole else 0 if best.change.is_plain else 2
     leads = [first.step] if first and room else []
+    # And an index that is worked out over several lines can be mended on any of them.
+    leads += [x.step for x in sources if x.kind == "int" and x.name in best.site.statement.binds]
     leads += evidence.steps[:room]
     others = dict.fromkeys(x.statement.text for x in leads if x.statement.text not in alike)
     related = {
@@ -104,13 +116,21 @@ def from_mends(run: Run, evidence: Evidence | None, mends: Sequence[Mend]) -> Fi
 
 
 def _what_it_mends(mend: Mend) -> str:
+    if mend.change.goes_around:
+        return (
+            "This case comes right with another value on this line, which steers a loop or a "
+            "branch. So the fault is here, or in code that then runs on other tiles."
+        )
+    change = "A small change to this line"
+    if name := mend.site.carried:
+        change = f"A loop never updates {name}, which starts here. A line that does"
     if not mend.left:
-        return "A small change to this line is enough to put this case right."
+        return f"{change} is enough to put this case right."
     whole = [name for name in mend.was if name not in mend.left]
     if whole:
-        return f"A small change to this line puts {' and '.join(whole)} right, but not the rest."
+        return f"{change} puts {' and '.join(whole)} right, but not the rest."
     was, left = sum(mend.was.values()), sum(mend.left.values())
-    return f"A small change to this line puts {was - left:,} of the {was:,} wrong entries right."
+    return f"{change} puts {was - left:,} of the {was:,} wrong entries right."
 
 
 def _turn_before(value: Value) -> Value | None:

@@ -44,14 +44,17 @@ class Inquiry:
         result: Result,
         right_ones: Sequence[np.ndarray],
         passed: Callable[[], Run | None],
+        new: set[Statement],
         clue: Clue | None,
     ) -> None:
         """`passed` is a run with right results, which shows the steps that are only its style."""
         self.run, self._result, self._passed, self.clue = run, result, passed, clue
         self._compared: Run | None = None
+        self._new = new
         self.is_covered = run.covers(result.right)
         values, returned = run.recording.values, run.recording.returned
-        self._roots = [v for v in returned if _holds(v, result.got)] or returned
+        self._roots = [v for v in returned if _holds(v, result.got)] or returned[:]
+        self._roots += leads.unseen_stores(run)
         # Not from a `return`, which reads the wrong result too.
         right = (v for x in right_ones for v in values if _holds(v, x) and x.any())
         self._harmless = set(behind(v for v in right if v.variable != RESULT))
@@ -79,7 +82,7 @@ class Inquiry:
         best = self._all[0]
         if self.clue and self._pairs and self._pairs.text_is_telling and self.clue.needed:
             best = self._other_pairs(self._pairs)  # which says the same of queries and keys
-        near = leads.nearest(self.run, best.leads, of_places=best.of_places, cleared=self._cleared)
+        near = self._nearest(best.leads, of_places=best.of_places, every=False)
         return replace(
             best, steps=[step for step, distance in near.items() if distance <= best.reach]
         )
@@ -93,13 +96,16 @@ class Inquiry:
         found: dict[Statement, float] = {}
         whatever = Evidence(dict.fromkeys(self._roots, 2.0) | leads.loops(self.run, 2.5))
         for n, each in enumerate([*self._all, whatever]):
-            near = leads.nearest(self.run, each.leads, of_places=False, cleared=self._cleared)
+            near = self._nearest(each.leads, of_places=False, every=True)
             if each.of_places:
-                near |= leads.nearest(self.run, each.leads, of_places=True, cleared=self._cleared)
+                near |= self._nearest(each.leads, of_places=True, every=False)
             for step, distance in near.items():
                 distance += min(n, 1) / 2
                 found[step.statement] = min(found.get(step.statement, distance), distance)
         return found
+
+    def _nearest(self, found: Leads, **which: bool) -> dict[Step, float]:
+        return leads.nearest(self.run, found, cleared=self._cleared, new=self._new, **which)
 
     @cached_property
     def _cleared(self) -> set[Statement]:
@@ -122,13 +128,17 @@ class Inquiry:
 
         loads = [v for v in run.recording.values if v.name == LOAD and on_its_lines(v.step)]
         own = [v for v in loads if (x := run.argument(v)) and x.name in clue.loaded]
-        steps = (Value("", step) for step in run.recording.steps if on_its_lines(step))
+        steps = (leads.address(step) for step in run.recording.steps if on_its_lines(step))
         found = dict.fromkeys((own or loads) * bool(clue.loaded) or steps, 0.0)
         if not clue.loaded:  # of the loops, only a grid decides what is stored
             grids = (v for v in leads.loops(run, 0) if v.step.program is None)
             return Evidence(found | dict.fromkeys(grids, 0.5), clue.text)
         # If it loads enough numbers, their addresses are at fault, and otherwise perhaps a loop.
         too_few = sum(map(_nonzero, own or loads)) < clue.needed
+        if clue.in_use:  # the loads may be right, and what takes their tiles wrong
+            names = {name for v in found for name in v.step.statement.binds}
+            users = (v for v in run.recording.values if names & {x.name for x in v.step.sources})
+            return Evidence(dict.fromkeys(users, 0.0) | found, clue.text, of_places=False)
         return Evidence(found | leads.loops(run, 0.25 if too_few else 3), clue.text)
 
     def _padding(self) -> Evidence | None:
@@ -146,6 +156,7 @@ class Inquiry:
         masks = dict.fromkeys(leads.masks(run), 0.5)
         padded = {v: 0.0 for v in tiles if _nonzero(v) < math.prod(v.shape)}
         found = masks | (padded or dict.fromkeys(tiles, 0.0))
+        found |= leads.loops(run, 0.75)  # one with no mask may have taken the last tile
         return Evidence(found, gist=self._fact, of_places=False, reach=0.5)
 
     def _other_pairs(self, pairs: probes.Pairs) -> Evidence:
@@ -153,6 +164,13 @@ class Inquiry:
         masks = leads.masks(run)
         made = (v for v in run.recording.values if v.changed is None and run.reading(v).quantities)
         tiles = [v for v in made if not run.is_total(v)]
+        if not pairs.text_is_telling and tiles and not self._result.got.any():
+            # Scores were worked out, and nothing came of any of them.
+            zeros = (
+                v for v in behind(self._roots) if not _nonzero(v) and (v.shape or v.step.stores)
+            )
+            found = dict.fromkeys(zeros, 0.0) | leads.loops(run, 2)
+            return Evidence(found, pairs.text, of_places=False)
         if not pairs.text_is_telling:
             found = dict.fromkeys([*tiles, *self._roots], 0.5) | dict.fromkeys(masks, 0.25)
             found |= leads.stores(run, self._roots, 0)
@@ -165,7 +183,10 @@ class Inquiry:
             found |= {v: 0.25 for v in behind(self._roots) if v.step.turn > 1 and run.is_total(v)}
         found |= dict.fromkeys(tiles, 1.0 if whole else 1.5 if by_mask else 0.5)
         found |= dict.fromkeys(masks, 0.0 if by_mask else 1.0)
-        return Evidence(found | leads.loops(run, 1.5 if by_mask else 0), pairs.text, pairs.gist)
+        # A whole block too many may be one that a loop with no mask has taken.
+        spare = not pairs.missed.size and pairs.ends <= run.edges[pairs.axis]
+        looped = leads.loops(run, 0 if not by_mask else 0.5 if spare else 1.5)
+        return Evidence(found | looped, pairs.text, pairs.gist)
 
     def _when_right(self, value: Value) -> bool | None:
         """Whether that variable was recognized in the run that passed. None if it was not there."""

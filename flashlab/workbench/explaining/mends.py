@@ -1,5 +1,6 @@
 """A change that makes a result better, and what it does to the values on the way."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,7 +28,8 @@ class Mend:
 
     @property
     def rank(self) -> tuple[float, ...]:
-        return sum(self.left.values()), self.misses, *self.doubt
+        misses = math.inf if self.change.goes_around else self.misses
+        return sum(self.left.values()), misses, *self.doubt
 
 
 def parting(wrong: Recording, mended: Recording) -> tuple[Value, np.ndarray] | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -29,9 +29,10 @@ class Run:
         problems: Sequence[Problem],
         known: Sequence[Quantity],
         sizes: Iterable[int] = (),
+        given: Collection[str] = (),
     ) -> None:
         """`known` are the arguments and the reference's values. `sizes` may be those of blocks."""
-        self.recording, self.problems = recording, problems
+        self.recording, self.problems, self.given = recording, problems, given
         largest = max((abs(np.nan_to_num(x.scores)).max() for x in problems), default=4)
         tolerance = 2**-23 * (16 + 4 * float(largest))  # exp magnifies a score's error
         self.edges: dict[str, set[int]] = {}  # of the last problem's blocks

@@ -29,6 +29,7 @@ OPERATORS: dict[type, str] = {
 _PAIRS = "max min", "amax amin", "maximum minimum", "exp exp2", "exp_ exp2_", "log log2"
 _PAIRS_TOO = "triu tril", "ceil floor", "any all", "sum mean", "add_ copy_"
 TWINS = {a: b for pair in (*_PAIRS, *_PAIRS_TOO) for a, b in (pair.split(), pair.split()[::-1])}
+_LOOPS = ast.For, ast.While
 _LONGEST_QUOTED = 100  # characters
 _HOOK = "the hook goes here"  # a constant, which is replaced in the compiled code
 
@@ -43,6 +44,7 @@ class Site:
     compute: Compute  # its value, from its operands
     operator: str = ""  # if it has two operands
     is_function: bool = False  # it is one that is called, and that has a twin
+    carried: str = ""  # for a line that is not there: the variable that a loop might have updated
 
 
 def operation(name: str, *, in_place: bool = False) -> Compute:
@@ -139,6 +141,10 @@ def _first(x: Any, *_: Any) -> Any:
     return x
 
 
+def _names(node: ast.AST, use: type[ast.expr_context]) -> Iterator[ast.Name]:
+    return (x for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, use))
+
+
 class _Marker(ast.NodeTransformer):
     def __init__(self, sites: list[Site]) -> None:
         self._sites = sites
@@ -150,8 +156,7 @@ class _Marker(ast.NodeTransformer):
 
     def marked(self, definition: ast.FunctionDef, source: str) -> ast.FunctionDef:
         self._statements, self._lines = statements(source), source.splitlines()
-        names = (x for x in ast.walk(definition) if isinstance(x, ast.Name))
-        self._read = frozenset(x.id for x in names if isinstance(x.ctx, ast.Load))
+        self._read = frozenset(x.id for x in _names(definition, ast.Load))
         self._parents = {y: x for x in ast.walk(definition) for y in ast.iter_child_nodes(x)}
         definition.body = list(map(self.visit, definition.body))
         return definition
@@ -183,8 +188,34 @@ class _Marker(ast.NodeTransformer):
         twin.ctx = ast.Load()
         return copy.deepcopy(twin)
 
+    def _left_alone(self, loop: ast.AST) -> Iterator[ast.Name]:
+        """Where variables are set, just before this loop or one around it that only reads them."""
+        outer = self._parents[loop]
+        block = getattr(outer, "body", [])
+        before = block[: block.index(loop)] if loop in block else []
+        targets = (x.targets[0] for x in before if isinstance(x, ast.Assign))
+        updated = {x.id for x in _names(loop, ast.Store)}
+        yield from (x for each in targets for x in _names(each, ast.Store) if x.id not in updated)
+        if isinstance(outer, _LOOPS):
+            yield from self._left_alone(outer)
+
+    def _updates(self, loop: ast.AST) -> Iterator[ast.stmt]:
+        """`x = x`, for the end of an innermost loop, where an update may have been forgotten."""
+        read = {x.id for x in _names(loop, ast.Load)}
+        for name, target in {x.id: x for x in self._left_alone(loop) if x.id in read}.items():
+            value = self._at(target, _first, self._loaded(target), carried=name)
+            update = ast.Assign([ast.Name(name, ast.Store())], value)
+            for each in ast.walk(update):  # on no line, so that it is no step of a recording
+                vars(each).update(lineno=0, end_lineno=0, col_offset=0, end_col_offset=0)
+            yield update
+
     def visit(self, node: ast.AST) -> Any:
         parent = self._parents.get(node)
+        if isinstance(node, _LOOPS) and sum(isinstance(x, _LOOPS) for x in ast.walk(node)) == 1:
+            updates = list(self._updates(node))
+            self.generic_visit(node)
+            node.body += updates
+            return node
         if isinstance(node, ast.Assert | ast.Raise | ast.JoinedStr | ast.pattern | ast.arg):
             return node
         if isinstance(parent, ast.AnnAssign) and node is parent.annotation:

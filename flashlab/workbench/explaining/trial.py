@@ -3,7 +3,7 @@
 import copy
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -34,6 +34,7 @@ class Trial:
     # Given the right results: a function of a result's name and two tensors, 0 where they agree.
     errors: Callable[[Results], Callable[[str, Tensor, Tensor], Tensor]]
     triton: bool = False
+    given: Collection[str] = ()  # as in a `Spec`
 
     @cached_property
     def right(self) -> Results:

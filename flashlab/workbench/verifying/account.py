@@ -100,7 +100,7 @@ def _looked_into(told: Account, answer: Answer, fall: Fall, simplify: bool) -> A
         )
     elif fault.result is None:
         arguments = Case.of(told.case).arguments()
-        behind = _if_possible(lambda: origins(lambda: spec.call(answer, *arguments), spec.triton))
+        behind = _if_possible(lambda: origins(lambda: spec.call(answer, *arguments), spec))
     if named and finding and finding.at and len(named.mistakes) > 1:
         named = None  # most of those are not the cause, and the line is known
     if isinstance(fault, WrongValues):
@@ -108,8 +108,7 @@ def _looked_into(told: Account, answer: Answer, fall: Fall, simplify: bool) -> A
         if finding and named:
             finding = None if UNSURE in finding.text else replace(finding, gist="")
     elif finding:  # it left a gap in a result, which has been said
-        is_news = finding.is_mend and finding.at not in str(fault)
-        finding = replace(finding, gist="", fact="", related={}) if is_news else None
+        finding = finding.beyond(str(fault))
     case, raises = Case.of(told.case), not isinstance(fault, WrongValues) and not finding
     replay = for_later(lambda: runner(spec, answer)(*case.arguments()), finding, raises)
     return replace(
@@ -199,8 +198,10 @@ def locate(spec: Spec, answer: Answer, number: int, spent: int = 0) -> Finding |
             reference=lambda *arguments: named(right_results(spec, arguments)),
             errors=errors,
             triton=spec.triton,
+            given=given,
         )
 
+    given = spec.given
     trials = list(map(trial, spec.ladder))
     with preserved(answer) as restore:
         return explain(trials[number], trials[:number], trials[number + 1 :], spent)

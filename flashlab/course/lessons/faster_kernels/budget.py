@@ -84,7 +84,7 @@ def products(needed: int) -> Limit:
             yield Excess(
                 f"Its products come to {each:,.0f} FLOPs for each visible score, and the budget "
                 f"is {most:,.0f}.",
-                "Some tiles are computed and then wholly masked."
+                "Some tiles are computed and then wholly masked. Check the bounds of the loop."
                 if hidden
                 else f"A score needs {needed} products. Does it make more, or are its tiles so "
                 "large that those on the diagonal are a big part of the work?",

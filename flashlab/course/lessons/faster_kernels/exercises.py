@@ -163,7 +163,7 @@ EXERCISES = (
         ladder=_in_given_blocks(_forward),
         rules=[
             _given_tiles(_forward),
-            budget(_blocks_of_64(_forward), [64], limits.masks_on_edges, *_ONE_FORWARD_KERNEL),
+            budget(_blocks_of_64(_forward), [64], *_ONE_FORWARD_KERNEL, limits.masks_on_edges),
         ],
         hints=(
             "Find one number, whole, such that every row of the block sees every key before it. "
@@ -208,7 +208,7 @@ EXERCISES = (
             _given_tiles(_with_delta),
             budget(
                 _blocks_of_64(_with_delta), [64], limits.no_transposed_weights,
-                limits.masks_on_edges, limits.products(4), limits.traffic(2), limits.launches(1),
+                limits.products(4), limits.masks_on_edges, limits.traffic(2), limits.launches(1),
                 *_LEAN,
             ),
         ],
