@@ -86,6 +86,15 @@ def large_totals(arguments: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Any
     return Rung("large running totals in float16", make)
 
 
+def large_scores(build: Callable[..., Arguments], *sizes: Any, **options: Any) -> Rung:
+    """For a forward pass. float32 has the range to hide a maximum that is a third too small."""
+    return Rung(
+        "scores near +50 in float16",
+        build(*sizes, near=50, dtype=torch.float16, **options),
+        "p overflows float16 unless the maximum is scaled just as the scores are.",
+    )
+
+
 def ragged(pose: Pose, section: str) -> list[Rung]:
     return [
         Rung("a short last block of queries", case(pose, 20, 16), section=section),

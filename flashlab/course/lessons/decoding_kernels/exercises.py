@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashlab.course.common.kernel_cases import HELPERS
+from flashlab.course.common.kernel_cases import HELPERS, large_scores
 from flashlab.course.common.kernel_rules import launcher_only_prepares
 from flashlab.course.exercise import Exercise, Mistake, Rung
 from flashlab.course.lessons.decoding_kernels import references, rules
@@ -81,6 +81,7 @@ EXERCISES = (
             Rung("scores that fall by 200", splits([32], 32, 32, near=100, turns_at=16)),
             Rung("scores that rise by 200", splits([32], 32, 32, near=-100, turns_at=20)),
             Rung("float16", splits([40], 40, 40, 2, dtype=_HALF)),
+            large_scores(splits, [5], 8, 8),
         ],
         rules=[
             rules.reads_cache_once(splits([64], 64, 32, 4), (1, 2), _STACK_THEM),
@@ -172,6 +173,7 @@ EXERCISES = (
             Rung("scores that fall by 200", pages([70], 8, near=100, turns_at=16)),
             Rung("scores that rise by 200", pages([70], 8, near=-100, turns_at=66)),
             Rung("float16", pages([40], 8, 2, n_new=2, dtype=_HALF)),
+            large_scores(pages, [5], 4),
         ],
         rules=[
             rules.reads_cache_once(pages([64], 16, 4, n_new=3), (1, 2), _STACK_THEM),
@@ -220,6 +222,7 @@ EXERCISES = (
             Rung("scores that fall by 200", packed([70], near=100, turns_at=16)),
             Rung("scores that rise by 200", packed([70], near=-100, turns_at=40)),
             Rung("float16", packed([7, 40], 16, dtype=_HALF)),
+            large_scores(packed, [3, 20]),
             Rung(
                 "a text of 2,100 tokens",
                 packed([2100]),
@@ -302,6 +305,7 @@ EXERCISES = (
             Rung("scores that fall by 200", latents([70], 70, 1, near=80, turns_at=16)),
             Rung("scores that rise by 200", latents([70], 70, 1, near=-80, turns_at=66)),
             Rung("DeepSeek's sizes in float16", latents([40], 48, 128, 512, 64, dtype=_HALF)),
+            large_scores(latents, [5], 8, 2),
         ],
         rules=[
             rules.reads_cache_once(

@@ -139,7 +139,7 @@ def masks_on_edges(spent: Spent) -> Iterator[Excess]:
             yield Excess(
                 f"{part.name} masks {needless:,} of its {part.tiles:,} tiles although every score "
                 "in them is visible, and the budget is 15% of them.",
-                "Give the whole tiles a loop of their own.",
+                "Give the whole tiles a loop of their own, with no mask in it.",
                 part.lines("needless masks"),
             )
         advice = "A whole tile needs no tl.where, and no comparison."

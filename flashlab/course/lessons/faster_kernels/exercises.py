@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from flashlab.course.common import cases
-from flashlab.course.common.kernel_cases import HELPERS, case, large_totals
+from flashlab.course.common.kernel_cases import HELPERS, case, large_scores, large_totals
 from flashlab.course.common.kernel_rules import in_tiles
 from flashlab.course.common.rules import BOTH_PASSES
 from flashlab.course.exercise import Exercise, Mistake, Rule, Rung
@@ -137,6 +137,7 @@ _forward_pass = partial(
     mistakes=_TWO_BASES,
 )
 _OWN_BLOCKS: dict[str, Any] = BOTH_PASSES | {"parameters": ("q", "k", "v", "do", "causal")}
+_FORWARD_IN_GIVEN_BLOCKS = *_in_given_blocks(_forward), large_scores(case, _forward, 16, 16)
 _ONE_FORWARD_KERNEL = limits.products(2), limits.traffic(1), limits.launches(1), *_LEAN
 
 EXERCISES = (
@@ -145,7 +146,7 @@ EXERCISES = (
         section=_BASE_2,
         points=2,
         parameters=("q", "k", "v", "causal", "block_q", "block_k"),
-        ladder=_in_given_blocks(_forward),
+        ladder=_FORWARD_IN_GIVEN_BLOCKS,
         rules=[_given_tiles(_forward), budget(_blocks_of_64(_forward), [64], *_ONE_FORWARD_KERNEL)],
         hints=(
             "Start from your kernel of lesson 08. Before the loop, multiply scale by LOG2_E. "
@@ -160,7 +161,7 @@ EXERCISES = (
         section=_EDGES,
         points=3,
         parameters=("q", "k", "v", "causal", "block_q", "block_k"),
-        ladder=_in_given_blocks(_forward),
+        ladder=_FORWARD_IN_GIVEN_BLOCKS,
         rules=[
             _given_tiles(_forward),
             budget(_blocks_of_64(_forward), [64], *_ONE_FORWARD_KERNEL, limits.masks_on_edges),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashlab.course.common.kernel_cases import HELPERS, large_totals
+from flashlab.course.common.kernel_cases import HELPERS, large_scores, large_totals
 from flashlab.course.common.kernel_rules import in_tiles, no_quadratic_buffer
 from flashlab.course.common.rules import through_autograd
 from flashlab.course.exercise import Exercise, Mistake, Rung
@@ -132,6 +132,7 @@ EXERCISES = (
                 under("band", (30, 20), 40, 23, d=64, heads=(2, 2), blocks=(32, 16)),
             ),
             Rung("float16", under("band", (9, 2), 18, 20, **_HALF)),
+            large_scores(under, "band", (9, 2), 18, 20),
         ],
         rules=[
             in_tiles(under("band", (99, 99), 32, 16), 2, "block of queries"),
@@ -292,6 +293,7 @@ EXERCISES = (
             Rung("every size different", gated(36, 5, d=64, blocks=(32, 16))),
             Rung("a batch of heads, not contiguous", gated(4, 5, heads=(2, 2), strided=True)),
             Rung("float16", gated(18, **_HALF)),
+            large_scores(gated, 18, gradient=0),
         ],
         rules=[
             in_tiles(gated(32), 2, "block"),

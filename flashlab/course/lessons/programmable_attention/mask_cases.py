@@ -131,7 +131,7 @@ def with_sinks(o: Tensor, lse: Tensor, do: Tensor, sinks: Tensor, *_: Any) -> tu
 def gated(
     *lengths: int, heads: tuple[int, int] = (1, 1), d: int = 16, near: int = 0,
     forgetting: float = 0.2, blocks: tuple[int, int] = (16, 16),
-    dtype: torch.dtype = torch.float32, strided: bool = False,
+    dtype: torch.dtype = torch.float32, strided: bool = False, gradient: float = 1,
 ) -> Arguments:  # fmt: skip
     """`(q, k, v, c, do, doc, block_q, block_k)`. `forgetting` is the mean of `-log f`."""
 
@@ -139,7 +139,7 @@ def gated(
         n = sum(lengths)
         q, k, v = (x.to(dtype) for x in qkv(n, n, d, batch=heads, near=near))
         c = -(2 * forgetting * torch.rand(*heads, n)).cumsum(-1)
-        tensors = [q, k, v, c, torch.randn_like(q)]
+        tensors = [q, k, v, c, gradient * torch.randn_like(q)]
         if strided:
             tensors = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in tensors]
         return *tensors, documents(*lengths), *blocks

@@ -7,7 +7,7 @@ import torch
 from torch import inf
 
 from flashlab.course.common.cases import Arguments
-from flashlab.course.common.kernel_cases import HELPERS, large_totals
+from flashlab.course.common.kernel_cases import HELPERS, large_scores, large_totals
 from flashlab.course.common.kernel_rules import (
     launcher_only_prepares,
     loads_at_most,
@@ -238,6 +238,7 @@ EXERCISES = (
                 attending(3, 40, [[2, 1], [1, 0]], (2, 16), group=2, heads=(2, 1), strided=True),
             ),
             Rung("float16", attending(8, 48, [[2, 0]], (8, 16), group=2, dtype=torch.float16)),
+            large_scores(attending, 5, 37, [[1, 2]]),
             large_totals(_all_three_blocks),
         ],
         rules=[

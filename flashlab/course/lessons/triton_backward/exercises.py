@@ -13,6 +13,7 @@ from flashlab.course.common.cases import Arguments
 from flashlab.course.common.kernel_cases import (
     HELPERS,
     case,
+    large_scores,
     large_totals,
     long_heads,
     ragged,
@@ -56,6 +57,11 @@ def _both_passes(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, do: Tensor | None = None
 ) -> tuple[Any, ...]:
     return q, k, v, torch.randn_like(q) if do is None else do, causal
+
+
+def _no_gradient(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Any, ...]:
+    """A right backward pass may round its scaled scores, and so be too coarse for large ones."""
+    return q, k, v, torch.zeros_like(q), causal
 
 
 def _from_a_sum(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Any, ...]:
@@ -340,6 +346,7 @@ EXERCISES = (
         ladder=[
             *_ladder(_both_passes),
             Rung("the gradient of o.sum()", case(_from_a_sum, 5, 7, causal=True)),
+            large_scores(case, _no_gradient, 16, 16),
         ],
         rules=[
             in_tiles(_four_tiles(_both_passes), 2, "block"),

@@ -13,6 +13,7 @@ from flashlab.course.common.kernel_cases import (
     HELPERS,
     Pose,
     case,
+    large_scores,
     large_totals,
     long_heads,
     ragged,
@@ -51,8 +52,11 @@ def _by_columns(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Any, ...
 
 
 def _whole_tiles(pose: Pose) -> list[Rung]:
-    rungs = whole_tiles(pose)
-    return [*rungs, large_totals(lambda q, k, v, do: (*pose(q, k, v, False), 16, 16))]
+    return [
+        *whole_tiles(pose),
+        large_totals(lambda q, k, v, do: (*pose(q, k, v, False), 16, 16)),
+        large_scores(case, pose, 16, 16),
+    ]
 
 
 def _up_to_heads(pose: Pose) -> list[Rung]:
@@ -212,6 +216,7 @@ EXERCISES = (
             Rung("more queries than one block holds", _shared(1, 3, 43, 70)),
             Rung("float16", _shared(1, 2, 3, 20, dtype=torch.float16)),
             large_totals(lambda q, k, v, do: (q, k[:, 0], v[:, 0])),
+            large_scores(_shared, 1, 2, 3, 20),
         ],
         rules=[
             loads_at_most(64 * 16, _shared(1, 8, 16, 128), "The chip holds 64 rows at a time."),
