@@ -4,7 +4,7 @@ import ast
 import builtins
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 RESULT = "return"  # the name under which a function's result is bound
 
@@ -23,6 +23,7 @@ class Statement:
     slices: bool  # it takes or sets a part of something, by a variable
     stores: bool  # it sets one
     steers: bool  # it is a loop, an `if` or a launch
+    among: tuple[int, int] = (1, 1)  # its place among its function's that read alike; their count
 
 
 @functools.lru_cache(64)
@@ -44,7 +45,23 @@ def statements(source: str) -> dict[int, Statement]:
             *above, final = lines[node.lineno - 1 : last]
             text = " ".join([*(line.partition(" #")[0].strip() for line in above), final.strip()])
             found |= dict.fromkeys(range(node.lineno, last + 1), _statement(node, parts, text))
+    for function in (x for x in ast.walk(tree) if isinstance(x, ast.FunctionDef)):
+        found |= _numbered(
+            {
+                n: found[n]
+                for n in range(function.lineno, (function.end_lineno or 0) + 1)
+                if n in found
+            }
+        )
     return found
+
+
+def _numbered(lines: dict[int, Statement]) -> dict[int, Statement]:
+    alike: dict[str, list[Statement]] = {}
+    for each in dict.fromkeys(lines.values()):
+        alike.setdefault(each.text, []).append(each)
+    new = {x: replace(x, among=(n, len(xs))) for xs in alike.values() for n, x in enumerate(xs, 1)}
+    return {number: new[each] for number, each in lines.items()}
 
 
 def _statement(node: ast.stmt, parts: list[ast.AST], text: str) -> Statement:

@@ -56,6 +56,7 @@ class Value:
     earlier: "Value | None" = None  # and what it was before
     kind: str = "float"  # or "int" or "bool"; empty if it is none of those
     sizes: tuple[int, ...] = ()  # its shape, if it has no `numbers`
+    is_negative: bool = False  # it is a kernel's index, and some lane of it is below 0
     is_narrow: bool = False  # its dtype has fewer than 32 bits
 
     @property
@@ -283,7 +284,9 @@ def _without_numbers(name: str, step: Step, x: Any) -> Value:
     block = x if isinstance(x, Tensor) else _block(x)
     dtype = type(x).__name__ if block is None else str(block.dtype)
     kind = next((each for each in ("float", "int", "bool") if each in dtype), "")
-    return Value(name, step, kind=kind, sizes=() if block is None else tuple(block.shape))
+    sizes = () if block is None else tuple(block.shape)
+    is_negative = kind == "int" and isinstance(block, np.ndarray) and bool((block < 0).any())
+    return Value(name, step, kind=kind, sizes=sizes, is_negative=is_negative)
 
 
 def _is_narrow(x: Any) -> bool:

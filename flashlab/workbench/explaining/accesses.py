@@ -115,11 +115,7 @@ class Scene:
         unread = {}
         for name, x in self._tensors.items():
             read = self._touched(x, loading=True)
-            if read is None or read.all() or not read.any():
-                continue
-            # A right kernel skips elements too, but only those that make no difference.
-            changed = _changed(x, read)
-            if self._gives(self._trial.reference, {name: changed}, self._right) is False:
+            if read is not None and read.any() and not read.all() and self._needs(name, ~read):
                 unread[name] = ~read
         if not unread:
             return None
@@ -131,6 +127,23 @@ class Scene:
         ) + f" The same goes for {' and '.join(dict(others))}." * bool(others)
         found = [line for each in unread for line in self._lines(self._tensors[each], loading=True)]
         return Clue(text, found, list(unread), sum(map(Tensor.numel, unread.values())))
+
+    def _needs(self, name: str, skipped: Tensor) -> bool:
+        """A right kernel skips elements too, but only those that make no difference."""
+
+        def matter(name: str, chosen: Tensor) -> bool:
+            changed = {name: _changed(self._tensors[name], ~chosen)}
+            return self._gives(self._trial.reference, changed, self._right) is False
+
+        if matter(name, skipped):
+            return True
+        # The reference works out again what was saved for each query, such as lse. A row of that
+        # is needed if the kernel loaded the query, and if the query makes a difference.
+        first, rows = next(iter(self._tensors.items()))
+        read = self._touched(rows, loading=True)
+        if read is None or rows.shape[:-1] != skipped.shape or matter(name, ~skipped):
+            return False
+        return matter(first, read & skipped[..., None])
 
     def _transposed(self) -> Clue | None:
         def square(x: Tensor) -> bool:

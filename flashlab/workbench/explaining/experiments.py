@@ -105,14 +105,13 @@ class Experiments:
 
     def _likeliest(self, found: Mapping[Statement, Mend]) -> Iterator[tuple[Site, Change]]:
         """An entry in the queue is a family of changes, then a change, and then a rehearsed one."""
-        order = itertools.count()
+        order, followed = itertools.count(), set()
         queue: list[tuple[float, int, float, Site, Any, bool]] = []
 
         def push(start: float, cost: float, site: Site, item: Any, rehearsed: bool = False) -> None:
             heapq.heappush(queue, (start + cost, next(order), cost, site, item, rehearsed))
 
-        own = (x for x in self._hook.sites if x.statement.text not in self._run.given)
-        for site in filter(self._failed.visits, own):
+        for site in self._sites:
             push(self._distance(site) / 2, 1, site, changes.small)
             push(self._distance(site) * 0.9, LARGE - 1, site, changes.large)
             if self._steers(site):  # these are few, and so are tried at any distance
@@ -125,9 +124,13 @@ class Experiments:
             ):
                 continue
             if rehearsed:
-                if self._has_wrong_step and self._steers(site) and not item.is_plain:
+                if self._has_wrong_step and self._steers(site):
                     item = item._replace(cost=AROUND, goes_around=True)
                 yield site, item
+                if item.joins and site.statement in found and site.statement not in followed:
+                    followed.add(site.statement)  # the term may belong in a factor of that line's
+                    for other in self._sites_of_factors(site):
+                        push(-LARGE, LARGE - 1, other, changes.large)
                 continue
             with suppress(Exception):  # the change makes no sense here, or numpy is not torch
                 if not isinstance(item, Change):
@@ -141,15 +144,17 @@ class Experiments:
                     push(priority - cost + doubt, cost, site, item, rehearsed=True)
 
     @cached_property
-    def _steering(self) -> set[str]:
-        """The variables that steer a kernel's loops and branches."""
-        headers = (x for x in self._run.recording.steps if x.statement.steers and x.program)
-        return {name.id for step in headers for name in step.statement.reads}
+    def _sites(self) -> list[Site]:
+        own = (x for x in self._hook.sites if x.statement.text not in self._run.given)
+        return list(filter(self._failed.visits, own))
+
+    def _sites_of_factors(self, site: Site) -> list[Site]:
+        factors = {x.step.statement for x in self._run.factors(site.statement)}
+        return [x for x in self._sites if x.statement in factors]
 
     def _steers(self, site: Site) -> bool:
-        return not (
-            site.carried or site.statement.steers or self._steering.isdisjoint(site.statement.binds)
-        )
+        statement = site.statement
+        return self._run.steers(statement) and not (site.carried or statement.steers)
 
     def _distance(self, site: Site) -> float:
         return min(self._distances.get(site.statement, _FAR), _FAR)
@@ -249,8 +254,12 @@ class Experiments:
 
     def _doubt_of_line(self, site: Site, change: Change, is_whole: bool) -> tuple[float, ...]:
         if change.joins and is_whole:  # a term does as well in many places, so take the earliest
-            made = (x for x in self._run.recording.values if x.step.statement is site.statement)
-            first = next((x.step.number for x in made if not self._run.argument(x)), math.inf)
+            recording = self._run.recording
+            made = [x for x in recording.values if x.step.statement is site.statement]
+            own = [x.step for x in made if not self._run.argument(x)]
+            if not made and kind(self._failed.visits(site)[-1].value) == "float":  # a factor
+                own = [x for x in recording.steps if x.statement is site.statement]
+            first = own[0].number if own else math.inf
             return math.floor(change.cost) + 1, first
         return (change.cost + self._distance(site) * (0.2 if is_whole else 1),)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from flashlab.kernels.blame import quote
-from flashlab.tracing.statements import RESULT
+from flashlab.tracing.statements import RESULT, Statement
 from flashlab.tracing.steps import LOAD, Step, Value
 from flashlab.workbench.explaining.inquiry import Evidence
 from flashlab.workbench.explaining.leads import behind
@@ -60,7 +60,8 @@ def from_evidence(run: Run, evidence: Evidence, mends: Sequence[Mend]) -> Findin
     places = [*(mend.site.statement for mend in mends[:1]), *(x.statement for x in evidence.steps)]
     lines, value = list(dict.fromkeys(x.text for x in places)), evidence.value
     if not value:
-        related = {_DEPENDS: lines[:MOST_LINES]}
+        is_bare = not (evidence.gist or evidence.fact)
+        related = {f"{UNSURE} The result depends on:" if is_bare else _DEPENDS: lines[:MOST_LINES]}
         step = next(iter(evidence.steps), None)
         return Finding("", "", related, run, step, {}, evidence.gist, evidence.fact)
     at, right = value.step.statement.text, _next_total(run, value)
@@ -68,7 +69,14 @@ def from_evidence(run: Run, evidence: Evidence, mends: Sequence[Mend]) -> Findin
     related = {"That step depends on:": [line for line in lines if line != at][: MOST_LINES - 1]}
     rights = {} if right is None else {value.name: right}
     text += _going_in(run, value.step) if right is None else ""
+    text += _which(value.step.statement)
     return Finding(text, at, related, run, value.step, rights, evidence.gist, evidence.fact)
+
+
+def _which(statement: Statement) -> str:
+    """A loop's body is often pasted, once with a mask and once without."""
+    place, copies = statement.among
+    return f"\nThe function has {copies} such lines. This is the {_ordinal(place)}." * (copies > 1)
 
 
 def _going_in(run: Run, step: Step) -> str:
@@ -86,7 +94,6 @@ def _going_in(run: Run, step: Step) -> str:
 def from_mends(run: Run, evidence: Evidence | None, mends: Sequence[Mend]) -> Finding:
     best = mends[0]
     step = next(x for x in run.recording.steps if x.statement is best.site.statement)
-    sources = step.sources
     evidence, sentences, rights = evidence or Evidence({}), [], {}
     first = evidence.value
     if best.parting:
@@ -103,16 +110,30 @@ def from_mends(run: Run, evidence: Evidence | None, mends: Sequence[Mend]) -> Fi
     # A larger change, or one that does not always help, may only make up for a fault elsewhere.
     room = MOST_LINES if not best.is_whole else 0 if best.change.is_plain else 2
     leads = [first.step] if first and room else []
-    # And an index that is worked out over several lines can be mended on any of them.
-    leads += [x.step for x in sources if x.kind == "int" and x.name in best.site.statement.binds]
-    leads += evidence.steps[:room]
+    leads += [*_would_do_too(run, best), *evidence.steps[:room]]
     others = dict.fromkeys(x.statement.text for x in leads if x.statement.text not in alike)
     related = {
         "A small change to one of these would do instead:": lines[1:],
         "The wrong numbers also depend on:": list(others)[: MOST_LINES - len(lines)],
     }
-    text = "\n".join(sentences)
+    text = "\n".join(sentences) + _which(best.site.statement)
     return Finding(text, lines[0], related, run, step, rights, evidence.gist, evidence.fact, True)
+
+
+def _would_do_too(run: Run, mend: Mend) -> list[Step]:
+    """The lines for whose fault a mend is most likely to be making up."""
+    statement = mend.site.statement
+    own = next(x for x in run.recording.steps if x.statement is statement)
+    # An index may be worked out over several lines, and a factor anywhere before its use.
+    values = [x for x in own.sources if x.kind == "int" and x.name in statement.binds]
+    values += run.factors(statement) if mend.change.joins else []
+    if run.steers(statement):  # what two loops both take can be taken from either
+        loops = [x for x in run.recording.steps if x.program and x.statement.text[:4] == "for "]
+        bounds = [x for loop in loops for x in loop.sources if x.step.statement.computes]
+        headers = [Value("", loop) for loop in loops]
+        values += headers + bounds if statement.steers else bounds + headers
+    steps = (x.step for x in values if x.step.program or not own.program)  # not a launcher's
+    return [x for x in steps if x.statement.text not in run.given and x.statement.binds]
 
 
 def _what_it_mends(mend: Mend) -> str:
@@ -189,16 +210,17 @@ def _wrong_step(run: Run, value: Value, right: np.ndarray | None, is_first: bool
     return f"{which}{where} makes {entry} {got}, where it should be {due}."
 
 
-def _turn(run: Run, value: Value) -> str:
-    def ordinal(n: int) -> str:
-        suffix = {1: "st", 2: "nd", 3: "rd"}.get(n % 10 if n % 100 // 10 != 1 else 0, "th")
-        return _ORDINALS[n - 1] if n <= len(_ORDINALS) else f"{n}{suffix}"
+def _ordinal(n: int) -> str:
+    suffix = {1: "st", 2: "nd", 3: "rd"}.get(n % 10 if n % 100 // 10 != 1 else 0, "th")
+    return _ORDINALS[n - 1] if n <= len(_ORDINALS) else f"{n}{suffix}"
 
+
+def _turn(run: Run, value: Value) -> str:
     later = run.next_total(before) if (before := _turn_before(value)) else None
     if (
         later
         and (total := later[0]).span[0] == 0
         and total.edges.index(total.span[1]) == value.step.turn
     ):
-        return f"the {ordinal(value.step.turn)} block of {total.axis}"
-    return f"the {ordinal(value.step.turn)} time round"
+        return f"the {_ordinal(value.step.turn)} block of {total.axis}"
+    return f"the {_ordinal(value.step.turn)} time round"

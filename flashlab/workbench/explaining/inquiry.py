@@ -169,7 +169,7 @@ class Inquiry:
             zeros = (
                 v for v in behind(self._roots) if not _nonzero(v) and (v.shape or v.step.stores)
             )
-            found = dict.fromkeys(zeros, 0.0) | leads.loops(run, 2)
+            found = {v: 0.0 if _is_wiped_out(v) else 1.5 for v in zeros} | leads.loops(run, 3)
             return Evidence(found, pairs.text, of_places=False)
         if not pairs.text_is_telling:
             found = dict.fromkeys([*tiles, *self._roots], 0.5) | dict.fromkeys(masks, 0.25)
@@ -257,12 +257,17 @@ class Inquiry:
         found = {v: min(n / 4, 1) for n, v in enumerate(holders)} | leads.loops(run, 1.5)
         if not (holders and (fact or self.is_covered)):
             return None
-        fact = fact or "Each step gives numbers that a right answer may hold, but not this result."
         return Evidence(found, gist=fact, of_places=False)
 
 
 def _nonzero(value: Value) -> int:
     return 0 if value.numbers is None else int(np.count_nonzero(value.numbers))
+
+
+def _is_wiped_out(value: Value) -> bool:
+    """Whether it is a tile that was made from tiles that all still held something."""
+    tiles = [x for x in value.step.sources if len(x.shape) > 1]
+    return len(value.shape) > 1 and bool(tiles) and all(map(_nonzero, tiles))
 
 
 def _is_broken(value: Value) -> bool:

@@ -43,9 +43,12 @@ def origins(run: Callable[[], Any], spec: Spec) -> str:
     # Back to this program's launch and no further, and that last.
     values = behind(given, lambda x: x.step.program == last.program or not x.is_worked_out)
     values = [x for x in values if x.step.program in (last.program, None)]
-    # Of the rest, the operands come first, and then the steps at which what was refused begins.
-    refused = set() if strayed else set(re.findall(r"\b\d+\b|float", said))
-    values.sort(key=lambda x: (x.step.program is None, not refused & _brought_in(x)))
+    refused = set(re.findall(r"\b\d+\b|float", said))
+
+    def is_odd(x: steps.Value) -> bool:
+        return x.is_negative if strayed else not refused.isdisjoint(_brought_in(x))
+
+    values.sort(key=lambda x: (x.step.program is None, not is_odd(x)))
     # An address is made of whole numbers, and has nothing to do with what was loaded before.
     made = (x.step.statement for x in values if x.is_worked_out and not (strayed and x.shape))
     known = {last.statement.text, *spec.given}

@@ -126,6 +126,20 @@ class Run:
     def is_total(self, value: Value) -> bool:
         return any(each.total for each in self.reading(value).quantities)
 
+    @cached_property
+    def _headers(self) -> set[Statement]:
+        return {x.statement for x in self.recording.steps if x.statement.steers and x.program}
+
+    def steers(self, statement: Statement) -> bool:
+        """Whether it is a loop or a branch of a kernel's, or sets a variable that one reads."""
+        reads = {name.id for each in self._headers for name in each.reads}
+        return statement in self._headers or not reads.isdisjoint(statement.binds)
+
+    def factors(self, statement: Statement) -> list[Value]:
+        """The single numbers, such as a scale, that it reads the first time that it runs."""
+        step = next(x for x in self.recording.steps if x.statement is statement)
+        return [x for x in step.sources if x.kind == "float" and not x.shape]
+
     def twins(self, value: Value) -> list[Value]:
         """The values here of a variable of another run, as the same statement left it."""
         variable = value.step.statement, value.name

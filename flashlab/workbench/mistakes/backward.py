@@ -64,7 +64,7 @@ _WEIGHTS = [
         _shifted_by(lambda t, lse: lse / _LOG2_E),
     ),
     Known(
-        "lse or delta is spread along the columns of a tile, where each number belongs to a row",
+        "lse or delta is lined up with a tile's keys, though each number belongs to a query",
         see.REBUILDING,
         *_either_delta(_shifted_by(Tiling.along_columns)),
         Steps(delta=_delta_along_columns),

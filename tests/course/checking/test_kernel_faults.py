@@ -79,7 +79,7 @@ FAULTS = {
         MATMUL,
         [("*a.stride()", "*a.T.stride()")],
         "rows and columns of a had changed places",
-        ["a = tl.load("],
+        ["a, b, c, n_rows, n_cols, n_inner, *a.T.stride()"],
     ),
     "a store's strides swapped": (
         MATMUL,
