@@ -224,7 +224,7 @@ MADE["tiled_forward"] += [
     ("log of l alone", LOGS, "den.log()"),
     ("not from its log", LOGS, "(peak + den)"),
     ("in base 2", LOGS, f"({LOGS} * 1.442695)"),
-    ("along the columns", "logits - base", "logits - base.mT"),
+    ("lined up with a tile's keys", "logits - base", "logits - base.mT"),
     ("are made once", START, f"if not top: {START}"),
     ("count as real keys", *PADDED),
     ("before the mask", *padding_scored("-torch.inf"), "peak, logits.amax", "peak, raw.amax"),
@@ -264,7 +264,7 @@ MADE["tiled_backward"] += [
     ("maximum in place of its lse", TOTAL, "(a[at] @ b.mT * gain).amax(-1, keepdim=True)"),
     ("log(l) in place of lse", TOTAL, f"{TOTAL} - (a[at] @ b.mT * gain).amax(-1, keepdim=True)"),
     ("read in the other", W, "(logits * 1.442695 - total).exp2()"),
-    ("along the columns", "dw - mean", "dw - mean.mT"),
+    ("lined up with a tile's keys", "dw - mean", "dw - mean.mT"),
     ("through exp alone", W, "logits.exp() / total.exp()"),
     ("keep their weights", *PADDED),
     ("never subtracted", G, "w * dw"),
@@ -379,7 +379,7 @@ def test_verify_names_a_mistake_in_the_gradients_whatever_the_layout():
 
 IN_A_KERNEL = [
     ("count as real keys", "c[None, :] < n, s", "c[None, :] >= 0, s"),
-    ("along the columns", "num * fade[:, None]", "num * fade"),
+    ("lined up with a tile's keys", "num * fade[:, None]", "num * fade"),
     ("first head's keys", "(h * n + c[:, None])", "c[:, None]"),
     (
         "kept in float16",
