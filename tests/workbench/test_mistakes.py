@@ -224,7 +224,7 @@ MADE["tiled_forward"] += [
     ("log of l alone", LOGS, "den.log()"),
     ("not from its log", LOGS, "(peak + den)"),
     ("in base 2", LOGS, f"({LOGS} * 1.442695)"),
-    ("lined up with a tile's keys", "logits - base", "logits - base.mT"),
+    ("along the columns", "logits - base", "logits - base.mT"),
     ("are made once", START, f"if not top: {START}"),
     ("count as real keys", *PADDED),
     ("before the mask", *padding_scored("-torch.inf"), "peak, logits.amax", "peak, raw.amax"),
@@ -379,7 +379,7 @@ def test_verify_names_a_mistake_in_the_gradients_whatever_the_layout():
 
 IN_A_KERNEL = [
     ("count as real keys", "c[None, :] < n, s", "c[None, :] >= 0, s"),
-    ("lined up with a tile's keys", "num * fade[:, None]", "num * fade"),
+    ("along the columns", "num * fade[:, None]", "num * fade"),
     ("first head's keys", "(h * n + c[:, None])", "c[:, None]"),
     (
         "kept in float16",
