@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from flashlab.course.material import lessons, material
+from flashlab.course.material import WorkspaceError, material
 from flashlab.tracing.statements import statements
 
 Notebook = dict[str, Any]
@@ -54,10 +54,11 @@ def is_untouched(exercise: Notebook) -> bool:
 
 
 def given_statements(lesson: str, name: str) -> set[str]:
-    """Those that a learner finds in an exercise's cell. None are known of an instructor's own."""
-    if lesson not in lessons():
+    """Those that a learner finds in an exercise's cell."""
+    try:
+        notebook = json.loads((material() / "solutions" / f"{lesson}.ipynb").read_bytes())
+    except (OSError, WorkspaceError):  # it is an instructor's own, or a grader's sandbox hides it
         return set()
-    notebook = json.loads((material() / "solutions" / f"{lesson}.ipynb").read_bytes())
     cells = (c for c in notebook["cells"] if c["metadata"].get("nbgrader", {}).get("solution"))
     stubs = (_stub(c) for c in cells if c["metadata"]["nbgrader"]["grade_id"] == name)
     return {each.text for stub in stubs for each in statements(stub).values()}
