@@ -46,13 +46,8 @@ def statements(source: str) -> dict[int, Statement]:
             text = " ".join([*(line.partition(" #")[0].strip() for line in above), final.strip()])
             found |= dict.fromkeys(range(node.lineno, last + 1), _statement(node, parts, text))
     for function in (x for x in ast.walk(tree) if isinstance(x, ast.FunctionDef)):
-        found |= _numbered(
-            {
-                n: found[n]
-                for n in range(function.lineno, (function.end_lineno or 0) + 1)
-                if n in found
-            }
-        )
+        span = range(function.lineno, (function.end_lineno or 0) + 1)
+        found |= _numbered({n: found[n] for n in span if n in found})
     return found
 
 

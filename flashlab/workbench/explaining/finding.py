@@ -93,7 +93,7 @@ def _going_in(run: Run, step: Step) -> str:
 
 def from_mends(run: Run, evidence: Evidence | None, mends: Sequence[Mend]) -> Finding:
     best = mends[0]
-    step = next(x for x in run.recording.steps if x.statement is best.site.statement)
+    step = run.first_step(best.site.statement)
     evidence, sentences, rights = evidence or Evidence({}), [], {}
     first = evidence.value
     if best.parting:
@@ -123,7 +123,7 @@ def from_mends(run: Run, evidence: Evidence | None, mends: Sequence[Mend]) -> Fi
 def _would_do_too(run: Run, mend: Mend) -> list[Step]:
     """The lines for whose fault a mend is most likely to be making up."""
     statement = mend.site.statement
-    own = next(x for x in run.recording.steps if x.statement is statement)
+    own = run.first_step(statement)
     # An index may be worked out over several lines, and a factor anywhere before its use.
     values = [x for x in own.sources if x.kind == "int" and x.name in statement.binds]
     values += run.factors(statement) if mend.change.joins else []

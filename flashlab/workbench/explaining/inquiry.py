@@ -53,8 +53,8 @@ class Inquiry:
         self._new = new
         self.is_covered = run.covers(result.right)
         values, returned = run.recording.values, run.recording.returned
-        self._roots = [v for v in returned if _holds(v, result.got)] or returned[:]
-        self._roots += leads.unseen_stores(run)
+        holding = [v for v in returned if _holds(v, result.got)]
+        self._roots = [*(holding or returned), *leads.unseen_stores(run)]
         # Not from a `return`, which reads the wrong result too.
         right = (v for x in right_ones for v in values if _holds(v, x) and x.any())
         self._harmless = set(behind(v for v in right if v.variable != RESULT))
@@ -133,12 +133,12 @@ class Inquiry:
         if not clue.loaded:  # of the loops, only a grid decides what is stored
             grids = (v for v in leads.loops(run, 0) if v.step.program is None)
             return Evidence(found | dict.fromkeys(grids, 0.5), clue.text)
-        # If it loads enough numbers, their addresses are at fault, and otherwise perhaps a loop.
-        too_few = sum(map(_nonzero, own or loads)) < clue.needed
         if clue.in_use:  # the loads may be right, and what takes their tiles wrong
             names = {name for v in found for name in v.step.statement.binds}
             users = (v for v in run.recording.values if names & {x.name for x in v.step.sources})
             return Evidence(dict.fromkeys(users, 0.0) | found, clue.text, of_places=False)
+        # If it loads enough numbers, their addresses are at fault, and otherwise perhaps a loop.
+        too_few = sum(map(_nonzero, own or loads)) < clue.needed
         return Evidence(found | leads.loops(run, 0.25 if too_few else 3), clue.text)
 
     def _padding(self) -> Evidence | None:
@@ -176,7 +176,8 @@ class Inquiry:
             found |= leads.stores(run, self._roots, 0)
             return Evidence(found | leads.loops(run, 0), pairs.text)
         # A loop can only leave out whole blocks, whose scores are then never worked out.
-        whole = pairs.missed.size and pairs.ends <= run.edges[pairs.axis]
+        at_edges = pairs.ends <= run.edges[pairs.axis]
+        whole = at_edges and pairs.missed.size
         by_mask = masks and (not whole or any(map(pairs.is_among, run.recording.values)))
         found = dict.fromkeys(self._roots, 1.5)
         if whole and by_mask:  # their scores were worked out, and a total may have lost them
@@ -184,7 +185,7 @@ class Inquiry:
         found |= dict.fromkeys(tiles, 1.0 if whole else 1.5 if by_mask else 0.5)
         found |= dict.fromkeys(masks, 0.0 if by_mask else 1.0)
         # A whole block too many may be one that a loop with no mask has taken.
-        spare = not pairs.missed.size and pairs.ends <= run.edges[pairs.axis]
+        spare = at_edges and not whole
         looped = leads.loops(run, 0 if not by_mask else 0.5 if spare else 1.5)
         return Evidence(found | looped, pairs.text, pairs.gist)
 

@@ -76,11 +76,10 @@ def is_mask(run: Run, value: Value) -> bool:
     step = value.step
     tiles = {v.variable for v in step.sources if v.numbers is not None}
     newly = bool(tiles) and hides(value) and not any(map(hides, step.sources))
-    if any(_has_holes(value.numbers, v.numbers) for v in step.sources) and value.changed is None:
-        return True
+    zeroed = any(_has_holes(value.numbers, v.numbers) for v in step.sources)
     # To compare numbers alone, as in `l == 0`, hides no place.
     by_place = any(not names <= {*tiles, "float"} for names in step.statement.compares)
-    return newly or (by_place and value.changed is None)
+    return newly or ((zeroed or by_place) and value.changed is None)
 
 
 def _has_holes(x: np.ndarray, source: np.ndarray | None) -> bool:

@@ -32,8 +32,8 @@ def origins(run: Callable[[], Any], spec: Spec) -> str:
         recording = steps.record(caught)
     if not (error := recording.result) or not (failed := failed_step(error)):
         return ""
-    strayed, line = isinstance(blame.layers(error)[-1], OutOfRange), blame.failing_line(error)
-    said = str(blame.layers(error)[-1])
+    cause, line = blame.layers(error)[-1], blame.failing_line(error)
+    strayed, said = isinstance(cause, OutOfRange), str(cause)
     if not strayed and not _OF_A_FORM.search(said):
         return ""
     last = next(step for step in recording.steps[::-1] if line in step.statement.text)

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from flashlab.tracing.statements import RESULT, Statement
-from flashlab.tracing.steps import Recording, Value
+from flashlab.tracing.steps import Recording, Step, Value
 from flashlab.workbench.explaining import quantities
 from flashlab.workbench.explaining.problem import Problem
 from flashlab.workbench.explaining.quantities import Quantity, Total
@@ -135,10 +135,12 @@ class Run:
         reads = {name.id for each in self._headers for name in each.reads}
         return statement in self._headers or not reads.isdisjoint(statement.binds)
 
+    def first_step(self, statement: Statement) -> Step:
+        return next(x for x in self.recording.steps if x.statement is statement)
+
     def factors(self, statement: Statement) -> list[Value]:
         """The single numbers, such as a scale, that it reads the first time that it runs."""
-        step = next(x for x in self.recording.steps if x.statement is statement)
-        return [x for x in step.sources if x.kind == "float" and not x.shape]
+        return [x for x in self.first_step(statement).sources if x.kind == "float" and not x.shape]
 
     def twins(self, value: Value) -> list[Value]:
         """The values here of a variable of another run, as the same statement left it."""
