@@ -209,6 +209,15 @@ def test_a_wrong_result_is_told_what_it_amounts_to(edits, case, words, no_experi
     assert edits[1] in message
 
 
+def test_a_cause_is_said_to_be_unknown_only_if_no_mistake_is_named(no_experiments):
+    edits = "num = fade * num +", "num ="
+    assert "No cause was found" in said(*edits, case=2)
+    message = verdict("tiled_forward", spoiled(FORWARD, *edits)).message
+    assert "what comes out when" in message
+    assert "No cause was found" not in message
+    assert quoted(message)
+
+
 def test_a_mask_that_is_not_asked_for_is_named_with_its_line(no_experiments):
     mask = "logits = logits.masked_fill(torch.ones_like(logits).triu(1) > 0, -torch.inf)"
     message = said("higher = torch", f"{mask}\n            higher = torch")

@@ -61,9 +61,9 @@ def from_evidence(run: Run, evidence: Evidence, mends: Sequence[Mend]) -> Findin
     lines, value = list(dict.fromkeys(x.text for x in places)), evidence.value
     if not value:
         is_bare = not (evidence.gist or evidence.fact)
-        related = {f"{UNSURE} The result depends on:" if is_bare else _DEPENDS: lines[:MOST_LINES]}
-        step = next(iter(evidence.steps), None)
-        return Finding("", "", related, run, step, {}, evidence.gist, evidence.fact)
+        related = {"The result depends on:" if is_bare else _DEPENDS: lines[:MOST_LINES]}
+        step, gist = next(iter(evidence.steps), None), UNSURE if is_bare else evidence.gist
+        return Finding("", "", related, run, step, {}, gist, evidence.fact)
     at, right = value.step.statement.text, _next_total(run, value)
     text = _wrong_step(run, value, right, evidence.is_first)
     related = {"That step depends on:": [line for line in lines if line != at][: MOST_LINES - 1]}
